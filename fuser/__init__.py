@@ -1,0 +1,1 @@
+"""A fusion JIT for PyTorch graphs."""
