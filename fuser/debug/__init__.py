@@ -1,0 +1,1 @@
+"""Dumps, traces and pictures."""

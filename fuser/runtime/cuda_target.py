@@ -1,0 +1,166 @@
+"""Runs kernels on a GPU, on torch's current stream."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuser.debug.trace import scope
+from fuser.errors import CudaError, ScheduleError
+from fuser.gpu import KIB
+from fuser.options import Options
+from fuser.runtime import driver, nvrtc
+from fuser.runtime.binaries import compile_sources
+from fuser.runtime.launch import MAX_PARAMETERS, PORTABLE_CLUSTER, check_limits, watched, zeroed_positions
+from fuser.runtime.target import Binary, Launch, LaunchSpec, Pointer, Scalar, Source
+from fuser.runtime.torch_internals import current_stream
+
+DEFAULT_SHARED_BYTES = 48 * KIB  # static and dynamic together; a kernel must opt in to more
+# torch's default stream. Its other name, 0, means a per-thread stream under a setting of the bindings.
+STREAM_LEGACY = 1
+
+
+class CudaTarget:
+    def __init__(self, device_index: int, options: Options) -> None:
+        self.index = device_index
+        self.options = options
+        self.device = driver.device(device_index)
+        self.gpu = self.device.gpu
+        _check_versions(self.gpu.capability)
+
+    def compile(self, sources: Sequence[Source]) -> list[Binary | Exception]:
+        return compile_sources(sources, self.gpu.capability, self.options)
+
+    def prepare(self, binary: Binary, spec: LaunchSpec) -> Launch:
+        check_limits(binary.name, spec, self.gpu)
+        with scope("load", kernel=binary.name, device=self.index):
+            function = self.device.load(binary)
+            self._configure(binary.name, function, spec)
+        return watched(self._runner(binary.name, function, spec), binary.name, spec, self.options)
+
+    def _configure(self, name: str, function: driver.Function, spec: LaunchSpec) -> None:
+        room = self.gpu.shared_bytes - function.static_shared_bytes
+        if math.prod(spec.block) > function.max_threads or spec.shared_bytes > room:
+            raise ScheduleError(
+                f"{name} can't be launched with block {spec.block} and {spec.shared_bytes} shared bytes: "
+                f"as compiled, it allows {function.max_threads} threads and {room} bytes"
+            )
+        if function.static_shared_bytes + spec.shared_bytes > DEFAULT_SHARED_BYTES:
+            with self.device.current():
+                # All there is, not what this launch needs, because other launches share the function.
+                function.set("MAX_DYNAMIC_SHARED_SIZE_BYTES", room)
+        if math.prod(spec.cluster) > PORTABLE_CLUSTER:
+            with self.device.current():
+                function.set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+
+    def _runner(
+        self, name: str, function: driver.Function, spec: LaunchSpec
+    ) -> Callable[[Sequence[Any]], None]:
+        index, device, context = self.index, self.device, int(self.device.context)
+        current_context = driver.api().cuCtxGetCurrent
+        zeroed, empty = zeroed_positions(spec), 0 in spec.grid
+        pack = _packer(spec.parameters)
+        launch_kernel = _launcher(function, spec)
+
+        def run(args: Sequence[Any]) -> None:
+            status, current = current_context()
+            if status:
+                raise driver.failure("cuCtxGetCurrent", status)
+            if int(current) != context:
+                with device.current():
+                    return run(args)
+            stream = current_stream(index) or STREAM_LEGACY
+            for position in zeroed:
+                if size := args[position].nbytes:
+                    driver.call("cuMemsetD8Async", args[position].data_ptr(), 0, size, stream)
+            if not empty:
+                slots, table = _thread.arguments
+                pack(slots, *args)
+                [status] = launch_kernel(stream, table, 0)
+                if status:
+                    raise driver.failure(f"Launching {name}", status)
+
+        return run
+
+
+def _check_versions(capability: int) -> None:
+    """A cubin needs a driver of its compiler's major version; PTX needs the minor one too."""
+    compiler, supported = nvrtc.version(), driver.version()
+    parts = 1 if nvrtc.architecture(capability).startswith("sm_") else 2
+    if compiler[:parts] > supported[:parts]:
+        raise CudaError(
+            f"NVRTC {compiler[0]}.{compiler[1]} is too new for this driver, which supports CUDA "
+            f"{supported[0]}.{supported[1]}: update the driver, or {nvrtc.CU12_REMEDY}."
+        )
+
+
+class _ArgumentBuffer(threading.local):
+    """An 8-byte slot for each argument, and the table of their addresses that the driver takes.
+
+    The driver has copied them when a launch returns, so all kernels share one buffer. It releases the GIL
+    meanwhile, so each thread has its own."""
+
+    def __init__(self) -> None:
+        slots = (ctypes.c_uint64 * MAX_PARAMETERS)()
+        start = ctypes.addressof(slots)
+        self.table = (ctypes.c_void_p * MAX_PARAMETERS)(*range(start, start + ctypes.sizeof(slots), 8))
+        self.arguments = memoryview(slots), ctypes.addressof(self.table)
+
+
+_thread = _ArgumentBuffer()
+
+
+def _packer(parameters: Sequence[Pointer | Scalar]) -> Callable[..., None]:
+    """A function of the slots and a call's arguments that fills the slots."""
+    formats = tuple("P" if isinstance(item, Pointer) else item.format for item in parameters)
+    constants = {
+        position: item.value
+        for position, item in enumerate(parameters)
+        if isinstance(item, Scalar) and item.value is not None
+    }
+    return _packer_factory(formats, tuple(constants))(*constants.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _packer_factory(formats: tuple[str, ...], constants: tuple[int, ...]) -> Callable[..., Any]:
+    # Generated, because a loop over the arguments would cost more than the rest of the launch.
+    layout = struct.Struct("".join(f"{code}{8 - struct.calcsize(code)}x" for code in formats))
+    fixed = "".join(f"a{i}, " for i in constants)
+    varying = "".join(f"a{i}, " for i in range(len(formats)) if i not in constants)
+    values = "".join(f"a{i}.data_ptr(), " if code == "P" else f"a{i}, " for i, code in enumerate(formats))
+    return eval(
+        f"lambda {fixed}: lambda slots, {varying}: pack(slots, 0, {values})", {"pack": layout.pack_into}
+    )
+
+
+def _launcher(function: driver.Function, spec: LaunchSpec) -> Callable[[int, int, int], Any]:
+    """The driver's launch, lacking only the stream, the table of arguments and `extra`."""
+    api = driver.api()
+    if spec.cluster == (1, 1, 1):
+        return functools.partial(
+            api.cuLaunchKernel, function.handle, *spec.grid, *spec.block, spec.shared_bytes
+        )
+
+    attribute = api.CUlaunchAttribute()
+    attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = attribute.value.clusterDim
+    size.x, size.y, size.z = spec.cluster
+
+    @functools.lru_cache(maxsize=8)
+    def configuration(stream: int) -> Any:
+        config = api.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = spec.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = spec.block
+        config.sharedMemBytes = spec.shared_bytes
+        config.hStream = stream
+        config.attrs, config.numAttrs = [attribute], 1
+        return config
+
+    return lambda stream, table, extra: api.cuLaunchKernelEx(
+        configuration(stream), function.handle, table, extra
+    )

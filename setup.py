@@ -1,0 +1,41 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+readme = Path(__file__).with_name("README.md")
+
+setup(
+    name="fuser-jit",  # "fuser" on PyPI is someone else's
+    version="0.1.0",
+    description="A fusion JIT for PyTorch graphs",
+    long_description=readme.read_text(encoding="utf-8") if readme.exists() else "",
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["fuser", "fuser.*"]), "fuser.csrc_templates"],
+    package_dir={"fuser.csrc_templates": "csrc_templates"},
+    package_data={"fuser.csrc_templates": ["*.cuh"]},
+    install_requires=[
+        "torch>=2.11",
+        "numpy",
+        "networkx",
+        "cuda-bindings>=12.9.4,<14",
+        "nvidia-cuda-nvrtc",
+    ],
+    extras_require={
+        # Not a plain dependency: a CUDA 13 torch would load this NVRTC in place of its own.
+        "cu12": ["nvidia-cuda-nvrtc-cu12", "cuda-python>=12.9.4,<13"],
+        "dev": [
+            "build",
+            "hypothesis",
+            "mypy",
+            "nvidia-cuda-cuobjdump",
+            "nvidia-cuda-nvdisasm",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "transformers",
+            "types-networkx",
+        ],
+    },
+    entry_points={"torch_dynamo_backends": ["fuser = fuser.backend:compile_graph"]},
+)
