@@ -1,0 +1,142 @@
+"""Runs a program for one batch of blocks.
+
+Threads at the same basic block execute it together. The scheduler sweeps over the blocks in their order, so
+threads that parted at a branch meet again at the join; it goes back only for a loop.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .batch import Batch
+from .errors import Deadlock, DivergentBarrier, Fault, IllegalInstruction, StepLimit
+from .ptx.program import Block, Program, Step
+from .values import EVERYONE, UNSIGNED, Array, coerce, simplify
+
+
+class Executor:
+    def __init__(self, program: Program, batch: Batch, slots: list, locate: Callable[[object], str]) -> None:
+        self.program, self.batch, self.slots, self.locate = program, batch, slots, locate
+
+    def run(self, max_steps: int) -> None:
+        try:
+            self._sweep(max_steps)
+        except Fault as fault:
+            fault.locate(self.program.signature.name, self.locate(self.batch.ordering.statement))
+            raise
+
+    def _sweep(self, max_steps: int) -> None:
+        batch, waiting = self.batch, self.batch.waiting
+        waiting[self.program.blocks[0]] = batch.alive
+        cursor = steps = stalls = 0
+        while waiting:
+            block = min(waiting, key=lambda block: (block.index < cursor, block.index))
+            batch.block, cursor = block, block.index + 1
+            mask = self._admit(block)
+            if mask is None:
+                stalls += 1
+                if stalls > 2 * len(waiting):  # twice round, since an arrival can free those already tried
+                    raise self._deadlock()
+                continue
+            stalls, steps = 0, steps + block.length
+            if steps > max_steps:
+                batch.ordering.statement = block.statement
+                raise StepLimit(f"{batch.name(mask)} is still running after {max_steps} steps (max_steps)")
+            self._execute(block, mask)
+            for successor, taken in self._branch(block, mask):
+                self._move(block, successor, taken)
+                if successor is not None and successor.index < cursor and not successor.spins:
+                    cursor = successor.index
+
+    def _read(self, step: Step) -> list[Array]:
+        slots = self.slots
+        return [v if (v := slots[slot]).dtype is dtype else coerce(v, dtype) for slot, dtype in step.sources]
+
+    def _admit(self, block: Block) -> Array | None:
+        """Take those of the threads at `block` that needn't wait for others."""
+        batch = self.batch
+        mask = batch.waiting.pop(block)
+        if not block.steps or (gate := block.steps[0].action.gate) is None:
+            return mask
+        batch.step, batch.ordering.statement = block.steps[0], block.steps[0].statement
+        ready = gate(batch, mask, *self._read(batch.step))
+        if ready is mask:
+            return mask
+        if (parked := simplify(mask & ~ready)) is not None:
+            batch.waiting[block] = parked
+        return simplify(mask & ready)
+
+    def _execute(self, block: Block, mask: Array) -> None:
+        batch, slots = self.batch, self.slots
+        batch.counters.instructions += block.weight * batch.count(mask)
+        # Other threads' values of these registers must survive.
+        held = frozenset().union(*(other.live_in for other in batch.waiting))
+        for step in block.steps:
+            action, active = step.action, mask
+            if step.guard is not None:
+                guard = ~slots[step.guard] if step.guard_negated else slots[step.guard]
+                guarded = simplify(guard if mask is EVERYONE else guard & mask)
+                if guarded is None:
+                    continue
+                active = guarded
+            if action.stateful:
+                batch.step, batch.ordering.statement = step, step.statement
+                results = action.run(batch, active, *self._read(step))
+            else:
+                results = action.run(*self._read(step))
+            for slot, value in zip(step.targets, results if type(results) is list else (results,)):
+                if (
+                    active is not EVERYONE
+                    and (active is not mask or slot in held)
+                    and slots[slot] is not None
+                ):
+                    dtype = self.program.slot_types[slot]
+                    value = np.where(active, coerce(value, dtype), coerce(slots[slot], dtype))
+                slots[slot] = value
+            for slot in step.last_uses:
+                if slot not in held:
+                    slots[slot] = None
+
+    def _branch(self, block: Block, mask: Array) -> list[tuple[Block | None, Array]]:
+        if block.selector is None:
+            return [(block.successors[0] if block.successors else None, mask)]
+        selector = self.slots[block.selector]
+        if selector.dtype == bool:
+            choices = [~selector, selector]
+        else:
+            selector = coerce(selector, UNSIGNED[4])
+            choices = [selector == index for index in range(len(block.successors))]
+            if (stray := mask & (selector >= len(choices))).any():
+                self.batch.ordering.statement = block.statement
+                raise IllegalInstruction(f"{self.batch.name(stray)} branches past the end of the target list")
+        parts = [simplify(choice if mask is EVERYONE else choice & mask) for choice in choices]
+        taken = [(successor, part) for successor, part in zip(block.successors, parts) if part is not None]
+        return [(taken[0][0], mask)] if len(taken) == 1 else list(taken)
+
+    def _move(self, origin: Block, block: Block | None, mask: Array) -> None:
+        batch = self.batch
+        while block is not None and not block.steps and block.selector is None and block is not origin:
+            if block.successors and block.successors[0].index <= block.index:
+                break
+            batch.counters.instructions += block.weight * batch.count(mask)
+            block = block.successors[0] if block.successors else None
+        if block is None:
+            batch.alive = batch.alive & ~mask
+            batch.exits.append((origin, mask))
+        elif block in batch.waiting:
+            joined = batch.waiting[block] | mask
+            batch.waiting[block] = EVERYONE if joined.all() else joined
+        else:
+            batch.waiting[block] = mask
+
+    def _deadlock(self) -> Deadlock:
+        batch = self.batch
+        stuck = sorted(batch.waiting.items(), key=lambda item: item[0].index)
+        statements = [block.steps[0].statement for block, _ in stuck]
+        batch.ordering.statement = statements[0]
+        others = [
+            f"Meanwhile {batch.name(mask)} waits:{self.locate(statement)}"
+            for (_, mask), statement in zip(stuck[1:4], statements[1:])
+        ]
+        kind = Deadlock if any(s.opcode.startswith("mbarrier") for s in statements) else DivergentBarrier
+        return kind(f"{batch.name(stuck[0][1])} waits for an arrival that never comes", "\n".join(others))

@@ -1,0 +1,1 @@
+"""The memory spaces, and the checks and counts on each access."""

@@ -1,0 +1,1 @@
+"""From PTX text to a program that the simulator can run."""
