@@ -34,11 +34,11 @@ def span_of(tensor: "torch.Tensor", name: str, unwritten: bool = False) -> Span:
 def poison(tensor: "torch.Tensor", memory: np.ndarray, offset: int) -> None:
     """Write through NumPy, so that autograd doesn't see a modification."""
     size = min(tensor.element_size(), 8)
-    is_float = tensor.is_floating_point() or tensor.is_complex()
+    is_float = tensor.is_floating_point()
     if size == 1:
         pattern = 0x80 if "fnuz" in str(tensor.dtype) else 0x7F if is_float else 0x7D
     else:
-        pattern = (POISON | 0x00800000_00800000 * (is_float and size > 2)) % 256**size
+        pattern = POISON % 256**size
     shape = (*tensor.shape, tensor.element_size() // size)
     strides = (*(stride * tensor.element_size() for stride in tensor.stride()), size)
     np.ndarray(shape, UNSIGNED[size], memory, offset, strides)[...] = pattern

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from .errors import DivergentBarrier
 from .memory.access import Access, run_starts
 from .memory.spaces import Spaces
 from .values import EVERYONE, WARP, Array
@@ -85,6 +86,13 @@ class Batch:
     def access(self, mask: Array, base: Array, offset: Array, width: int, verb: str) -> Access:
         addresses = base + offset if offset.item() else base
         return Access(self.lanes(mask), self.pick(addresses.astype(np.int64, copy=False), mask), width, verb)
+
+    def check_none_went_around(self, waiting: Array, awaited: Callable[[], Array]) -> None:
+        """A thread that returned early counts as arrived, as on a GPU. Not so one that ran the code beyond."""
+        for origin, left in self.exits:
+            if origin in self.block.reachable and (skipped := left & awaited()).any():
+                waiter = self.name(waiting & skipped.any(1, keepdims=True))
+                raise DivergentBarrier(f"{waiter} waits at a barrier that {self.name(skipped)} went around")
 
     def name(self, mask: Array) -> str:
         """The first thread in `mask`."""

@@ -13,10 +13,13 @@ from .errors import Deadlock, DivergentBarrier, Fault, IllegalInstruction, StepL
 from .ptx.program import Block, Program, Step
 from .values import EVERYONE, UNSIGNED, Array, coerce, simplify
 
+LIVELOCK_PERIOD = 1024
+
 
 class Executor:
     def __init__(self, program: Program, batch: Batch, slots: list, locate: Callable[[object], str]) -> None:
         self.program, self.batch, self.slots, self.locate = program, batch, slots, locate
+        self._turns = 0  # of any loop
 
     def run(self, max_steps: int) -> None:
         try:
@@ -47,6 +50,27 @@ class Executor:
                 self._move(block, successor, taken)
                 if successor is not None and successor.index < cursor and not successor.spins:
                     cursor = successor.index
+            if any(successor.index <= block.index for successor in block.successors):
+                self._watch_for_livelock(block, mask)
+
+    def _watch_for_livelock(self, latch: Block, mask: Array) -> None:
+        """Now and then, see whether a few more turns of the loops bring back the very same state."""
+        batch = self.batch
+        self._turns += 1
+        turn = self._turns % LIVELOCK_PERIOD
+        if self._turns < LIVELOCK_PERIOD or turn > len(batch.waiting):
+            return
+        live = sorted(frozenset().union(*(block.live_in for block in batch.waiting)))
+        blocks = sorted(batch.waiting, key=lambda block: block.index)
+        marks = latch, batch.memory.changes, blocks
+        arrays = [self.slots[slot] for slot in live] + [batch.waiting[block] for block in blocks]
+        if turn == 0:
+            self._snapshot = marks, arrays
+        elif marks == self._snapshot[0] and all(map(np.array_equal, arrays, self._snapshot[1])):
+            batch.ordering.statement = latch.statement
+            raise Deadlock(
+                f"{batch.name(mask)} spins forever: no running thread can change what it waits for"
+            )
 
     def _read(self, step: Step) -> list[Array]:
         slots = self.slots

@@ -18,10 +18,10 @@ def compile_ptx(source, arch="90", *options):
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     flags = [flag.encode() for flag in (f"-arch=compute_{arch}", "-lineinfo", *options)]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-    log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))
+    log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
     _checked(nvrtc.nvrtcGetProgramLog(program, log))
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    ptx = b" " * _checked(nvrtc.nvrtcGetPTXSize(program))
+    ptx = bytearray(_checked(nvrtc.nvrtcGetPTXSize(program)))
     _checked(nvrtc.nvrtcGetPTX(program, ptx))
     _checked(nvrtc.nvrtcDestroyProgram(program))
     return ptx.rstrip(b"\0").decode()

@@ -8,7 +8,7 @@ from ..batch import Batch
 from ..errors import IllegalInstruction
 from ..memory.access import ascending, run_starts
 from ..memory.region import Region
-from ..values import DTYPES, Array
+from ..values import DTYPES, Array, select
 from .floating import FLOATS, extremum
 from .formats import flush, narrow, widen
 from .load_store import SCOPES, SPACES, address_types, cache_policy, from_rows, to_rows, vector_length
@@ -24,7 +24,7 @@ UPDATES: dict[str, Update] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: select(old == expected, new, old),
     "inc": lambda old, limit: (old + 1) * (old < limit),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
 }
@@ -95,6 +95,7 @@ def _atomic(op: Opcode) -> Action:
                 rows[index] = flush(rows[index])
             else:
                 old[members] = apply_in_turn(rows, index, update, given)
+            batch.memory.changes += rows[index].tobytes() != old[members].tobytes()
         ordering.publish(access)
         if op.name == "atom":
             ordering.observe(access)

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from ..batch import Batch
-from ..errors import DeviceAssert, DivergentBarrier, IllegalInstruction
+from ..errors import DeviceAssert, IllegalInstruction
 from ..memory.access import Access
 from ..values import EVERYONE, WARP, Array
 from .rules import Action, Opcode, Unsupported, rule
@@ -15,19 +15,11 @@ BARRIERS_PER_BLOCK = 16
 
 
 def _whole_blocks(batch: Batch, mask: Array, *values: Array) -> Array:
-    """The gate of __syncthreads: every thread must come to this very instruction.
-
-    A thread that returned early counts as arrived, as on a GPU. One that went around the barrier to the code
-    after it does not.
-    """
+    """The gate of __syncthreads: every thread must come to this very instruction."""
     if mask is EVERYONE:
         return mask
-    present = mask.any(1, keepdims=True)
-    for origin, left in batch.exits:
-        if (skipped := left & present).any() and origin in batch.block.reachable():
-            waiter = batch.name(mask & skipped.any(1, keepdims=True))
-            raise DivergentBarrier(f"{waiter} waits at a barrier that {batch.name(skipped)} went around")
-    return (mask | ~batch.alive).all(1, keepdims=True)
+    batch.check_none_went_around(mask, lambda: mask.any(1, keepdims=True))
+    return np.asarray((mask | ~batch.alive).all(1, keepdims=True))
 
 
 def _pass_whole_blocks(batch: Batch, mask: Array) -> None:

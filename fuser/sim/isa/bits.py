@@ -116,7 +116,7 @@ def _permute(op: Opcode) -> Action:
     def run(a: Array, b: Array, selectors: Array) -> Array:
         if mode:
             selectors = np.array(_PERMUTE_MODES[mode], np.uint32)[selectors & 3]
-        result = np.zeros((1, 1), np.uint32)
+        result: Array = np.zeros((1, 1), np.uint32)
         for index in range(4):
             selector = selectors >> 4 * index
             byte = select(selector & 4 != 0, b, a) >> 8 * (selector & 3) & 0xFF

@@ -21,8 +21,14 @@ _ORDERED: dict[str, Comparison] = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_INTEGER = _ORDERED | {"lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal}
-_FLOAT = _ORDERED | {
+_INTEGER: dict[str, Comparison] = _ORDERED | {
+    "lo": np.less,
+    "ls": np.less_equal,
+    "hi": np.greater,
+    "hs": np.greater_equal,
+}
+_FLOAT: dict[str, Comparison] = {
+    **_ORDERED,
     "ne": lambda a, b: (a < b) | (a > b),
     "equ": lambda a, b: ~((a < b) | (a > b)),
     "neu": np.not_equal,
@@ -67,7 +73,7 @@ def _set(op: Opcode) -> Action:
 
     if op.name == "setp":
         return Action(predicates if packed or two_results or combine else compare, inputs)
-    name = op.types[0].removesuffix("x2")
+    name = op.take_types(2)[0].removesuffix("x2")
     if name in FORMATS:
         true = narrow(np.ones((1, 1), np.float32), name)
     else:
@@ -88,7 +94,9 @@ def _select(op: Opcode) -> Action:
 @rule("slct", types=["s32", "f32"])
 def _select_by_sign(op: Opcode) -> Action:
     ftz = op.take("ftz")
-    return Action(lambda a, b, c: select((flush(c) if ftz else c) >= 0, a, b), [op.types[0], *op.types])
+    return Action(
+        lambda a, b, c: select((flush(c) if ftz else c) >= 0, a, b), [op.types[0], *op.take_types(2)]
+    )
 
 
 @rule("testp", types=["f32", "f64"])

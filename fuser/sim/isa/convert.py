@@ -92,9 +92,7 @@ def _between_floats(op: Opcode, target: str, source: str) -> Conversion:
 
 @rule("cvt")
 def _convert(op: Opcode) -> Action:
-    if len(op.types) != 2 or "pred" in op.types:
-        raise Unsupported("cvt needs two types that the simulator knows")
-    target, source = (type_.removesuffix("x2") for type_ in op.types)
+    target, source = (type_.removesuffix("x2") for type_ in op.take_types(2))
     if source in FORMATS:
         convert = (
             _between_floats(op, target, source)
@@ -112,7 +110,7 @@ def _convert(op: Opcode) -> Action:
 
 @rule("cvt.pack.sat", types=["s32", "b32"])
 def _saturate_and_pack(op: Opcode) -> Action:
-    dtype = DTYPES[op.types[0]]
+    dtype = DTYPES[op.take_types(3 if op.type == "b32" else 2)[0]]
     bits = 8 * dtype.itemsize
 
     def run(high: Array, low: Array, *rest: Array) -> Array:

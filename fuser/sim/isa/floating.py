@@ -8,7 +8,7 @@ from ..values import DTYPES, UNSIGNED, Array
 from . import exact
 from .bits import pack, unpack
 from .formats import ROUNDINGS, clamp_to_unit, flush, narrow, rectify, widen
-from .rules import Action, Opcode, rule
+from .rules import Action, Opcode, Rule, rule
 
 FLOATS = ["f32", "f64", "f16", "f16x2", "bf16", "bf16x2"]
 
@@ -56,8 +56,19 @@ def _fused(type_: str, rounding: str) -> Function:
     return lambda a, b, c: exact.fma_to_odd(a, b, c, rounding)
 
 
+def _mixed(op: Opcode, single_rule: Rule) -> Action:
+    """The float32 instructions of sm_100 whose operands, all but the last, have 16 bits."""
+    op.type, half = op.take_types(2)
+    op.types = [op.type]
+    single = single_rule(op)
+    inputs = [half] * (len(single.inputs) - 1) + [op.type]
+    return Action(lambda *values: single.run(*map(widen, values, inputs)), inputs)
+
+
 @rule("add", "sub", "mul", types=FLOATS)
 def _arithmetic(op: Opcode) -> Action:
+    if len(op.types) > 1:
+        return _mixed(op, _arithmetic)
     rounding = op.take(*ROUNDINGS) or "rn"
     if rounding == "rn":  # float32 is wide enough that rounding again to 16 bits does no harm
         return _lift(op, _NEAREST[op.name], 2)
@@ -72,6 +83,8 @@ def _arithmetic(op: Opcode) -> Action:
 
 @rule("fma", "mad", types=FLOATS)
 def _multiply_add(op: Opcode) -> Action:
+    if len(op.types) > 1:
+        return _mixed(op, _multiply_add)
     rounding = op.need(*ROUNDINGS)
     return _lift(op, _fused(op.type, rounding), 3, rounding)
 

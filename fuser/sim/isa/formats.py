@@ -1,5 +1,6 @@
 """Floating-point formats: their bits, and rounding to them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -27,7 +28,7 @@ FORMATS = {
     "e4m3": Format(4, -6, 448.0),
 }
 
-TO_INTEGER = {
+TO_INTEGER: dict[str, Callable[[Array], Array]] = {
     "rn": np.rint,
     "rz": np.trunc,
     "rm": np.floor,
@@ -66,7 +67,7 @@ def _quantize(x: Array, target: Format, rounding: str) -> Array:
     result = np.ldexp(TO_INTEGER[rounding](np.ldexp(x, -unit)), unit)
     overflow = (np.abs(result) > target.largest) & np.isfinite(x)
     if overflow.any():
-        stays_finite = {"rz": True, "rm": x > 0, "rp": x < 0}.get(rounding, False)
+        stays_finite = x > 0 if rounding == "rm" else x < 0 if rounding == "rp" else rounding == "rz"
         result = np.where(overflow, np.copysign(np.where(stays_finite, target.largest, np.inf), x), result)
     return result.astype(np.float32)
 

@@ -149,4 +149,4 @@ def _dot_product(op: Opcode) -> Action:
     def run(a: Array, b: Array, c: Array) -> Array:
         return sum((element(a, i, bits) * element(b, first + i, 8) for i in range(32 // bits)), c)
 
-    return Action(run, [*op.types, "s32"])
+    return Action(run, [*op.take_types(2), "s32"])

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..batch import Batch
 from ..memory.access import Access, gather
-from ..memory.onchip import SHARED_START, WINDOW_BITS, WINDOWS
+from ..memory.onchip import WINDOW_BITS, WINDOWS
 from ..memory.traffic import count_shared
 from ..values import DTYPES, EVERYONE, Array
 from .rules import Action, Opcode, Unsupported, rule
@@ -55,9 +55,7 @@ def count_if_uniform(batch: Batch, space: str, mask: Array, base: Array, access:
     if not space.startswith("shared") or len(mask) > 1 or len(base) > 1:
         return False
     first_block = len(access.lanes) // batch.shape[0]
-    sample = Access(
-        access.lanes[:first_block], access.addresses[:first_block] - SHARED_START, access.width, ""
-    )
+    sample = Access(access.lanes[:first_block], access.addresses[:first_block], access.width, "")
     count_shared(batch.counters, sample, batch.shape[0])
     return True
 

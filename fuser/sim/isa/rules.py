@@ -40,7 +40,7 @@ class Opcode:
         self.name, *words = text.split(".")
         self.types = [word for word in words if word in DTYPES]
         self.type = self.types[-1] if self.types else ""
-        self.modifiers = [word for word in words if word not in DTYPES]
+        self.modifiers = [word for word in words if word not in DTYPES] + self.types[:-1]
         self.form = form  # how many scalars each operand has
 
     def take(self, *choices: str) -> str:
@@ -54,6 +54,13 @@ class Opcode:
         if word := self.take(*choices):
             return word
         raise Unsupported(f"{self.name} needs one of " + ", ".join(f".{choice}" for choice in choices))
+
+    def take_types(self, count: int) -> list[str]:
+        """For an instruction that has several."""
+        if len(self.types) != count:
+            raise Unsupported(f"{self.name} needs {count} types that the simulator knows")
+        self.modifiers = [word for word in self.modifiers if word not in DTYPES]
+        return self.types
 
     def ignore(self, *prefixes: str) -> None:
         self.modifiers = [word for word in self.modifiers if not word.startswith(prefixes)]

@@ -28,13 +28,20 @@ def _lane(batch: Batch) -> Array:
     return np.arange(batch.shape[1], dtype=np.uint32)[None, :] % WARP
 
 
+def _named(batch: Batch, mask: Array, members: Array) -> Array:
+    """The threads that are in the member mask of any thread in `mask`."""
+    named = _flat(np.bitwise_or.reduce(batch.by_warp(members * mask), 2, keepdims=True))
+    return named >> _lane(batch) & 1 == 1
+
+
 def members_present(batch: Batch, mask: Array, *values: Array) -> Array:
-    """The gate of an instruction whose last operand names its threads: all but those that exited must come."""
+    """The gate of an instruction whose last operand names its threads: all that haven't exited must come."""
     members = values[-1]
     if not (members == FULL).all() and (outsiders := mask & (members >> _lane(batch) & 1 == 0)).any():
         raise IllegalInstruction(f"{batch.name(outsiders)} is not in its own member mask")
     if mask is EVERYONE:
         return mask
+    batch.check_none_went_around(mask, lambda: _named(batch, mask, members))
     ready = members & ballot(batch, batch.alive & ~mask) == 0
     return mask if (ready | ~mask).all() else ready
 
@@ -128,11 +135,33 @@ def _active_mask(op: Opcode) -> Action:
 @rule("elect.sync")
 def _elect(op: Opcode) -> Action:
     def run(batch: Batch, mask: Array, members: Array) -> list[Array]:
-        present = members & ballot(batch, mask)
+        present: Array = members & ballot(batch, mask)
         leader = (np.frexp((present & -present).astype(np.float64))[1] - 1).view(np.uint32)
         return [leader, leader == _lane(batch)]
 
     return Action(run, ["b32"], stateful=True, gate=members_present)
+
+
+class _WarpSyncs:
+    def __init__(self, batch: Batch) -> None:
+        self.met = ~EVERYONE  # threads whose partners have already gone on
+
+
+def _members_at_any_sync(batch: Batch, mask: Array, members: Array) -> Array:
+    """Unlike a shuffle, __syncwarp is often written once in each arm of a branch."""
+    if mask is EVERYONE:
+        return members_present(batch, mask, members)
+    syncs, elsewhere = batch.state(_WarpSyncs), ~EVERYONE
+    for block, waiting in batch.waiting.items():
+        if block.steps and block.steps[0].action.gate is _members_at_any_sync:
+            elsewhere = elsewhere | waiting
+    members_present(batch, mask & ~syncs.met, members)  # for its checks
+    meeting = (
+        mask & ~syncs.met & (members & ballot(batch, batch.alive & ~((mask | elsewhere) & ~syncs.met)) == 0)
+    )
+    ready = meeting | syncs.met
+    syncs.met = (syncs.met | elsewhere & _named(batch, meeting, members)) & ~mask
+    return ready
 
 
 @rule("bar.warp.sync")
@@ -140,4 +169,4 @@ def _sync_warp(op: Opcode) -> Action:
     def run(batch: Batch, mask: Array, members: Array) -> None:
         batch.ordering.sync_warps(batch.warps(mask))
 
-    return Action(run, ["b32"], writes=False, stateful=True, gate=members_present)
+    return Action(run, ["b32"], writes=False, stateful=True, gate=_members_at_any_sync)

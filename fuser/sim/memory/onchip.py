@@ -30,7 +30,6 @@ class SharedMemory(Region):
 
     def __init__(self, ordering: Ordering, blocks: int, end: int) -> None:
         self.end, self.stride = end, round_up(end - SHARED_START, 1024)
-        self.alive = np.ones(blocks, bool)
         super().__init__(np.empty(blocks * self.stride, np.uint8), ordering, blocks * self.stride)
 
     def place(self, offset: int) -> str:
@@ -56,7 +55,7 @@ class SharedMemory(Region):
 
 
 class LocalMemory:
-    """That of all threads in a batch. Compilers may read it before writing, so that gives poison, not a fault."""
+    """That of all threads in a batch. Compilers read it speculatively, so it starts as poison."""
 
     def __init__(self, ordering: Ordering, lanes: int, size: int) -> None:
         self.ordering, self.size, self.stride, self._lanes = ordering, size, round_up(size, 32), lanes

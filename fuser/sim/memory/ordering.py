@@ -20,7 +20,7 @@ import numpy as np
 
 from ..geometry import Geometry
 from ..values import WARP, Array
-from .access import Access
+from .access import Access, distinct
 
 TICK = 1 << 32
 IN_FLIGHT = 1 << 62  # added to the stamp of an asynchronous write until it is waited for
@@ -48,6 +48,7 @@ class Ordering:
         self.seen, self.fenced = self.clocks[:, : self.team], self.clocks[:, self.team : OBSERVED]
         self.settled = TICK  # older shared-memory accesses are behind a barrier that everyone passed
         self._any_fence = False
+        self._flags: Array | None = None  # clocks offered by warp, posted by cluster, received by warp
 
     def tick(self) -> int:
         self._statements.append(self.statement)
@@ -92,6 +93,7 @@ class Ordering:
 
     def fence(self, warps: Array, scope: str, releases: bool = True, acquires: bool = True) -> None:
         if scope in ("cta", "cluster"):
+            self._fence_nearby(warps, releases, acquires)
             return
         if releases:
             self.fenced[warps] = np.maximum(self.fenced[warps], self.release(warps)[:, : self.team])
@@ -99,10 +101,27 @@ class Ordering:
         if acquires:
             self.clocks[warps, ACQUIRED] = self.clocks[warps, OBSERVED]
 
+    def _fence_nearby(self, warps: Array, releases: bool, acquires: bool) -> None:
+        """A fence of block or cluster scope, around a flag. It hands over clocks as a barrier would."""
+        if self._flags is None:
+            self._flags = np.zeros((3, *self.clocks.shape), np.int64)
+        offered, _, received = self._flags
+        if acquires:
+            self.acquire(warps, received[warps])
+        if releases:
+            offered[warps] = self.release(warps)
+
     def observe(self, access: Access) -> None:
+        if self._flags is not None:
+            _, posted, received = self._flags
+            received[access.lanes // WARP] = posted[access.lanes // WARP // self.team]
         self.clocks[access.lanes // WARP, OBSERVED] = self.stamps(access, self.now)
 
     def publish(self, access: Access) -> None:
+        if self._flags is not None:
+            offered, posted, _ = self._flags
+            warps = distinct(access.lanes // WARP)
+            np.maximum.at(posted, warps // self.team, offered[warps])
         if self._any_fence:
             warps, first = np.unique(access.lanes // WARP, return_index=True)
             row, column = np.nonzero(self.fenced[warps])

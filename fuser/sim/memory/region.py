@@ -25,6 +25,7 @@ class Region:
         self._cell, self._shadow_bytes = 16, shadow_bytes
         self._written: Array | None = None
         self._read: list[Array] = []  # the latest reader, then another
+        self._plain: Array | None = None  # the last plain write, where a strong one has followed it
         self._deferred: list[tuple[Access, int]] = []
         self._deferred_count = self._last_read = 0
 
@@ -55,6 +56,8 @@ class Region:
         self._read = [change(table) for table in self._read]
         if self._written is not None:
             self._written = change(self._written)
+        if self._plain is not None:
+            self._plain = change(self._plain)
 
     def _new_table(self) -> Array:
         return np.zeros(self._shadow_bytes // self._cell, np.int64)
@@ -81,11 +84,18 @@ class Region:
             before = latest.take(rows, 0)
             latest[rows] = stamps
             if before.any():
-                displaced = (before != 0) & (thread_of(before) != thread_of(stamps))
-                other[rows] = np.where(displaced, before, other.take(rows, 0))
+                self._keep_second_reader(other, rows, before, stamps)
             if not ascending(rows):
-                overwritten = np.flatnonzero(latest[rows, 0] != stamps[:, 0])[::-1]
-                other[rows[overwritten]] = stamps[overwritten]
+                lost = np.flatnonzero(latest[rows, 0] != stamps[:, 0])[::-1]
+                self._keep_second_reader(other, rows[lost], stamps[lost], latest[rows[lost]])
+
+    def _keep_second_reader(self, other: Array, rows: Array, offered: Array, latest: Array) -> None:
+        """Prefer one from another block than the latest reader's, which no barrier orders."""
+        kept, width = other.take(rows, 0), self.ordering.geometry.width
+        offered_by, latest_by = thread_of(offered), thread_of(latest)
+        keep = (kept >= self.settled()) & (thread_of(kept) // width != latest_by // width)
+        keep &= offered_by // width == latest_by // width
+        other[rows] = np.where(keep | (offered == 0) | (offered_by == latest_by), kept, offered)
 
     def _check(
         self, access: Access, earlier: Array, did: str, excused: Callable[[], Array] | None = None
@@ -133,6 +143,17 @@ class Region:
                 f"{self.ordering.name(lane)} {access.verb} {self.place(offset)}, which nothing has written"
             )
 
+    def _check_plain_writes(self, access: Access, written: Array) -> None:
+        """One block's atomics must not hide from the others that it zeroed their target itself."""
+        plain = (written >= self.settled()) & (written & 1 == 0)
+        if self._plain is None and plain.any():
+            self._plain = self._new_table()
+        if self._plain is not None:
+            rows, count = self._cells(access)
+            table = self._plain.reshape(-1, count)
+            self._check(access, table[rows], "wrote")
+            table[rows] = np.where(plain, written, table[rows])
+
     def last_writes(self, access: Access) -> Array | None:
         if self._written is None:
             return None
@@ -163,6 +184,8 @@ class Region:
 
         if (written := self.last_writes(access)) is not None:
             self._check(access, written, "wrote", None if values is None else unchanged)
+            if access.strong:
+                self._check_plain_writes(access, written)
         if access.verb == "updates":
             self._check_defined(access, written)
         if self._last_read >= self.settled():

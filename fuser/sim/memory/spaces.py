@@ -30,6 +30,7 @@ class Spaces:
     constant: ConstantMemory
     shared: SharedMemory
     local: LocalMemory
+    changes: int = 0  # counts the instructions that may have altered any of them
 
     def check_alignment(self, access: Access, alignment: int) -> None:
         if np.bitwise_or.reduce(access.addresses) & alignment - 1:
@@ -84,5 +85,6 @@ class Spaces:
         return rows
 
     def store(self, space: str, access: Access, rows: Array, counted: bool = True) -> None:
+        self.changes += 1
         for chosen, memory, part in self.route(space, access, counted):
             memory.store(part, rows if chosen is None else rows[chosen])

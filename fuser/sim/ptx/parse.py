@@ -64,6 +64,7 @@ class Statement:
 
     def __str__(self) -> str:
         text = f"{'@' + self.guard if self.guard else ''} {self.opcode} {', '.join(self.operands)}".strip()
+        text = " ".join(text.split())
         return text if len(text) <= 120 else text[:117] + "..."
 
     def error(self, problem: str) -> PtxError:
@@ -97,7 +98,8 @@ _ITEM = re.compile(
     | (?P<label>[\w$%]+)\s*:
     | (?P<open>\{{) | (?P<close>\}})
     | (?P<file>\.file\s+(?P<file_number>\d+)\s+"(?P<file_name>[^"]*)"[^\n]*)
-    | (?P<ignored>\.(?:version|target|address_size\s+64)\b[^\n]*|\.section\s[^{{]*\{{[^}}]*\}}|\.pragma[^;]*;|;)
+    | (?P<ignored>\.(?:version|target|address_size\s+64)\b[^\n]*
+          | \.section\s[^{{]*\{{[^}}]*\}} | \.pragma[^;]*; | ;)
     | (?P<function>{_LINKAGE}\.(?P<kind>entry|func)\s*(?:\((?P<results>[^)]*)\))?\s*(?P<name>[\w$%]+)\s*
           (?:\((?P<parameters>[^)]*)\))?(?P<directives>[^{{;]*)(?P<end>[{{;]))
     | (?P<declaration>{_LINKAGE}\.(?:reg|global|const|shared|local|param)\b[^;]*);

@@ -1,6 +1,7 @@
 """A kernel in the form that runs: basic blocks of steps over numbered slots."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class Block:
     live_in: frozenset[int] = frozenset()
     spins: bool = False  # it heads a loop that may be waiting for another thread's write
 
+    @cached_property
     def reachable(self) -> set["Block"]:
         found, frontier = {self}, [self]
         while frontier:
