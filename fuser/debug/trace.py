@@ -165,6 +165,11 @@ def follow_environment() -> None:
             stop()
 
 
+def _after_fork() -> None:
+    for file in active:
+        file.enter_process()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: active and active[0].enter_process())
+    os.register_at_fork(after_in_child=_after_fork)
 follow_environment()
