@@ -19,6 +19,7 @@ from .errors import (
 )
 from .launcher import launch, signature
 from .ptx.program import Parameter, Signature
+from .tensor_maps import TensorMap, tensor_map
 
 __all__ = [
     "Counters",
@@ -34,7 +35,9 @@ __all__ = [
     "Race",
     "Signature",
     "StepLimit",
+    "TensorMap",
     "UninitializedRead",
     "launch",
     "signature",
+    "tensor_map",
 ]

@@ -29,8 +29,8 @@ class Batch:
         self.alive = np.arange(self.geometry.width)[None, :] < self.geometry.threads if padded else EVERYONE
         self.exits: list[tuple[Block, Array]] = []  # which threads have left, and from where
         self.waiting: dict[Block, Array] = {}  # where the threads are that aren't executing
-        self._all_lanes = np.arange(self.size)
-        self._last_lanes = EVERYONE, self._all_lanes
+        self.in_flight_registers: dict[int, tuple[frozenset[int], Array]] = {}  # slots, and in which threads
+        self._last_lanes = EVERYONE, self.ordering.all_lanes
         self._states: dict[Callable[[Batch], Any], Any] = {}
 
     def state(self, kind: Callable[["Batch"], State]) -> State:
@@ -58,7 +58,7 @@ class Batch:
 
     def lanes(self, mask: Array) -> Array:
         if mask is EVERYONE:
-            return self._all_lanes
+            return self.ordering.all_lanes
         if mask is not self._last_lanes[0]:
             self._last_lanes = mask, np.flatnonzero(self.full(mask))
         return self._last_lanes[1]
@@ -88,7 +88,7 @@ class Batch:
         return Access(self.lanes(mask), self.pick(addresses.astype(np.int64, copy=False), mask), width, verb)
 
     def check_none_went_around(self, waiting: Array, awaited: Callable[[], Array]) -> None:
-        """A thread that returned early counts as arrived, as on a GPU. Not so one that ran the code beyond."""
+        """A thread that returned early counts as arrived, as on a GPU. Not so one that ran on beyond."""
         for origin, left in self.exits:
             if origin in self.block.reachable and (skipped := left & awaited()).any():
                 waiter = self.name(waiting & skipped.any(1, keepdims=True))

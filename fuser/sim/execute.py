@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .batch import Batch
-from .errors import Deadlock, DivergentBarrier, Fault, IllegalInstruction, StepLimit
+from .errors import Deadlock, DivergentBarrier, Fault, IllegalInstruction, Race, StepLimit
 from .ptx.program import Block, Program, Step
 from .values import EVERYONE, UNSIGNED, Array, coerce, simplify
 
@@ -24,6 +24,7 @@ class Executor:
     def run(self, max_steps: int) -> None:
         try:
             self._sweep(max_steps)
+            self.batch.memory.shared.neighbors.check_exits()
         except Fault as fault:
             fault.locate(self.program.signature.name, self.locate(self.batch.ordering.statement))
             raise
@@ -103,6 +104,8 @@ class Executor:
                 if guarded is None:
                     continue
                 active = guarded
+            if batch.in_flight_registers and not action.accumulates:
+                self._check_not_in_flight(step, active)
             if action.stateful:
                 batch.step, batch.ordering.statement = step, step.statement
                 results = action.run(batch, active, *self._read(step))
@@ -120,6 +123,16 @@ class Executor:
             for slot in step.last_uses:
                 if slot not in held:
                     slots[slot] = None
+
+    def _check_not_in_flight(self, step: Step, active: Array) -> None:
+        if step.statement.opcode.startswith("mov"):  # compilers leave copies that ptxas removes
+            return
+        for slots, threads in self.batch.in_flight_registers.values():
+            if any(slot in slots for slot, _ in step.sources) and (early := active & threads).any():
+                self.batch.ordering.statement = step.statement
+                raise Race(
+                    f"{self.batch.name(early)} reads an accumulator of a wgmma that it hasn't waited for"
+                )
 
     def _branch(self, block: Block, mask: Array) -> list[tuple[Block | None, Array]]:
         if block.selector is None:
@@ -162,5 +175,6 @@ class Executor:
             f"Meanwhile {batch.name(mask)} waits:{self.locate(statement)}"
             for (_, mask), statement in zip(stuck[1:4], statements[1:])
         ]
-        kind = Deadlock if any(s.opcode.startswith("mbarrier") for s in statements) else DivergentBarrier
-        return kind(f"{batch.name(stuck[0][1])} waits for an arrival that never comes", "\n".join(others))
+        return DivergentBarrier(
+            f"{batch.name(stuck[0][1])} waits for an arrival that never comes", "\n".join(others)
+        )

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 MAX_STEPS = 2_000_000
 MAX_SHARED_BYTES = 227 << 10
 BATCH_THREADS = 1 << 15  # enough to hide Python's overhead, few enough that live registers stay in cache
-BATCH_BYTES = 16 << 20  # of shared and local memory
+BATCH_BYTES = 8 << 20  # of shared and local memory
 MAX_POISONED_BYTES = 64 << 20  # when only some blocks run, larger tensors keep their pages untouched
 
 

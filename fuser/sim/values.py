@@ -24,6 +24,7 @@ DTYPES: dict[str, np.dtype] = {
     "f64": np.dtype("f8"),
     **{f"{kind}{8 * size}": dtype for size, dtype in UNSIGNED.items() for kind in "bu"},
     **{f"s{8 * size}": np.dtype(f"i{size}") for size in UNSIGNED},
+    **dict.fromkeys(("e4m3", "e5m2"), UNSIGNED[1]),
     "f32x2": UNSIGNED[8],
     **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), UNSIGNED[2]),
     **dict.fromkeys(("f16x2", "bf16x2", "tf32", "s16x2", "u16x2"), UNSIGNED[4]),

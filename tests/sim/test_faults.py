@@ -41,6 +41,7 @@ def launch(body, grid=1, block=64, **keywords):
         (sim.Race, "y[t / 2] = t;", r"thread \(0, 0, 0\).* and thread \(1, 0, 0\).* different values"),
         (sim.Race, "y[t] = y[t + 1] + 1;", "read, with no barrier"),
         (sim.Race, "atomicAdd(x, 1); y[t] = x[0];", "wrote"),
+        (sim.Race, "x[t] = t; __syncthreads(); y[t] = __ldg(x + 63 - t);", "read-only cache"),
         (sim.DivergentBarrier, "if (t < 32) __syncthreads(); y[t] = t;", "went around"),
         (
             sim.DivergentBarrier,
@@ -93,7 +94,8 @@ RACES = {
         1,
     ),
     "back edge": (
-        "__shared__ int s[64]; for (int k = 0; k < 3 + x[0]; ++k) { s[t] = k; __syncthreads(); y[t] += s[t ^ 32]; @ }",
+        "__shared__ int s[64]; for (int k = 0; k < 3 + x[0]; ++k) "
+        "{ s[t] = k; __syncthreads(); y[t] += s[t ^ 32]; @ }",
         BARRIER,
         1,
     ),
@@ -113,7 +115,8 @@ RACES = {
     "a block's fence for a grid": (HAND_OVER.format("__threadfence_block(); @", BARRIER, FENCE), FENCE, 3),
     "one thread fences for all": (HAND_OVER.format(BARRIER, "@", FENCE), "if (t == 0) __threadfence();", 3),
     "volatile partial sums": (
-        "volatile int* v = x + 1; if (t == 0) { v[blockIdx.x] = 5; @ if (atomicAdd(x, 1) == 2) *y = v[0] + v[1]; }",
+        "volatile int* v = x + 1; if (t == 0) "
+        "{ v[blockIdx.x] = 5; @ if (atomicAdd(x, 1) == 2) *y = v[0] + v[1]; }",
         FENCE,
         3,
     ),

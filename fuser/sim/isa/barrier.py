@@ -18,7 +18,7 @@ def _whole_blocks(batch: Batch, mask: Array, *values: Array) -> Array:
     """The gate of __syncthreads: every thread must come to this very instruction."""
     if mask is EVERYONE:
         return mask
-    batch.check_none_went_around(mask, lambda: mask.any(1, keepdims=True))
+    batch.check_none_went_around(mask, lambda: np.asarray(mask.any(1, keepdims=True)))
     return np.asarray((mask | ~batch.alive).all(1, keepdims=True))
 
 
@@ -47,21 +47,22 @@ class CountingBarrier:
         warps = np.flatnonzero(by_team.reshape(-1, WARP).any(1))
         return warps, warps // (by_team.shape[1] // WARP)
 
-    def arrive(self, mask: Array, expected: Array, will_wait: bool, releases: bool = True) -> None:
+    def arrive(self, mask: Array, expected: Array, will_wait: bool, relaxed: bool = False) -> None:
         fresh = self._by_team(mask) & ~(self.arrived | self.released)
         warps, teams = self._warps(fresh)
         if len(warps):
             self.count += WARP * np.bincount(teams, minlength=self.teams)
             self.expected[teams] = np.where(fresh, self._by_team(expected), 0).max(1)[teams]
-            if releases:
-                np.maximum.at(self.clocks, teams, self.batch.ordering.release(warps))
+            ordering = self.batch.ordering
+            np.maximum.at(self.clocks, teams, ordering.offered(warps) if relaxed else ordering.release(warps))
+            self.batch.memory.changes += 1
             if will_wait:
                 self.arrived |= fresh
         self._complete()
 
     def _complete(self) -> None:
-        alive = WARP * self._by_team(self.batch.alive).reshape(self.teams, -1, WARP).any(2).sum(1)
-        done = (self.count > 0) & (self.count >= np.where(self.expected, self.expected, alive))
+        all_here = (self.arrived | self._by_team(~self.batch.alive)).all(1)
+        done = (self.count > 0) & np.where(self.expected, self.count >= self.expected, all_here)
         if done.any():
             freed = self.arrived & done[:, None]
             warps, teams = self._warps(freed)
@@ -76,8 +77,11 @@ class CountingBarrier:
         leaving = self._by_team(mask) & self.released
         warps, _ = self._warps(leaving)
         self.batch.ordering.acquire(warps, self.released_clocks[warps])
+        self.batch.ordering.settle()
         self.released &= ~leaving
-        return leaving.reshape(self.batch.shape)
+        return (
+            mask if np.count_nonzero(leaving) == self.batch.count(mask) else leaving.reshape(self.batch.shape)
+        )
 
 
 def _named_barriers(batch: Batch) -> dict[int, CountingBarrier]:

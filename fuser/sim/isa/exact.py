@@ -97,6 +97,7 @@ def fma64(a: Array, b: Array, c: Array, rounding: str) -> Array:
     plain = ~(regular & np.isfinite(c)) | (result == 0)
     if plain.any():
         result = np.where(plain, np.where(regular & np.isinf(c), c, high), result)
+        error = np.where(plain, 0.0, error)
     extreme = (_is_extreme(a) | _is_extreme(b) | (np.abs(c) > 2.0**1000)) & regular & np.isfinite(c)
     if extreme.any():
         operands = np.stack([np.broadcast_to(x, extreme.shape)[extreme] for x in (a, b, c)], 1)

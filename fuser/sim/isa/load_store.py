@@ -65,7 +65,7 @@ def _load(op: Opcode) -> Action:
     space, dtype, count = op.take(*SPACES), DTYPES[op.type], vector_length(op)
     order, scope = op.take("weak", "volatile", "relaxed", "acquire"), op.take(*SCOPES)
     uncached = op.take("ca", "cg", "cs", "lu", "cv") in ("cg", "cv") or order == "volatile"
-    op.take("nc")
+    read_only = bool(op.take("nc"))
     width, is_constant = count * dtype.itemsize, space.startswith(("param", "const"))
     if op.form[:1] != (count,):
         raise Unsupported(f"the destination must have {count} registers")
@@ -78,7 +78,7 @@ def _load(op: Opcode) -> Action:
         access = batch.access(mask, base, offset, width, "reads")
         # A volatile load that decides a branch is waiting for a flag. Any other is reading data.
         access.strong = order in ("relaxed", "acquire") or (order == "volatile" and batch.step.decides_branch)
-        access.uncached = uncached
+        access.uncached, access.read_only = uncached, read_only
         rows = batch.memory.load(space, access, not count_if_uniform(batch, space, mask, base, access))
         if access.strong:
             batch.ordering.observe(access)

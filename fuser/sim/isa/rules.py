@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
+
+import numpy as np
 
 from ..values import DTYPES, Array
 
@@ -13,7 +15,7 @@ class Unsupported(Exception):
     """Why a statement can't be decoded. The linker adds its line."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Action:
     """What an instruction does, for all threads at once.
 
@@ -22,7 +24,7 @@ class Action:
     """
 
     run: Callable[..., Any]
-    inputs: Sequence[str]  # the PTX type of each source scalar
+    inputs: Sequence[str]  # the PTX type of each source scalar; "" for whatever it is declared as
     weight: int = 1  # its usual length in machine instructions
     writes: bool = True  # the first operand is the destination
     accumulates: bool = False  # ... and a source too
@@ -31,6 +33,17 @@ class Action:
     polls: bool = False  # it can observe a concurrent write
     carry_in: bool = False  # the carry flag follows the sources
     carry_out: bool = False  # ... or the results
+
+    @cached_property
+    def predicate_results(self) -> list[bool] | None:
+        """For each result, whether it is a predicate. A trial run tells, unless the action is stateful."""
+        if self.stateful:
+            return None
+        ones = [np.ones((1, 1), DTYPES[type_]) for type_ in [*self.inputs, *["pred"] * self.carry_in]]
+        with np.errstate(all="ignore"):
+            results: Any = self.run(*ones) if self.writes else []
+        kinds = [result.dtype == bool for result in (results if type(results) is list else [results])]
+        return kinds[:-1] if self.carry_out else kinds
 
 
 class Opcode:

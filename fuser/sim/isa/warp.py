@@ -167,6 +167,7 @@ def _members_at_any_sync(batch: Batch, mask: Array, members: Array) -> Array:
 @rule("bar.warp.sync")
 def _sync_warp(op: Opcode) -> Action:
     def run(batch: Batch, mask: Array, members: Array) -> None:
-        batch.ordering.sync_warps(batch.warps(mask))
+        warps = batch.warps(mask)
+        batch.ordering.see(warps, warps)
 
     return Action(run, ["b32"], writes=False, stateful=True, gate=_members_at_any_sync)

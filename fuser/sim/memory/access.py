@@ -13,11 +13,13 @@ class Access:
     addresses: Array  # int64, one for each of `lanes`
     width: int  # in bytes
     verb: str  # for messages: "reads", "writes" or "updates"
-    strong: bool = False  # atomic or relaxed: it can't race with another strong access
+    strong: bool = False  # atomic or relaxed, so that it can't race with its like; or by the TMA unit
     uncached: bool = False  # it goes past L1, so it sees published data without a fence of its own
+    read_only: bool = False  # through the cache that writes don't update (ld.global.nc)
+    in_flight: bool = False  # an asynchronous write, as it starts
 
     def at(self, addresses: Array) -> "Access":
-        return Access(self.lanes, addresses, self.width, self.verb, self.strong, self.uncached)
+        return replace(self, addresses=addresses)
 
     def subset(self, chosen: Array) -> "Access":
         return replace(self, lanes=self.lanes[chosen], addresses=self.addresses[chosen])

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ..errors import IllegalInstruction, OutOfBounds
+from ..errors import IllegalInstruction, OutOfBounds, Race
 from ..values import POISON, Array, round_up
 from .access import Access, gather, scatter
+from .neighbors import Neighbors
 from .ordering import Ordering
 from .region import Region
 
@@ -30,6 +31,7 @@ class SharedMemory(Region):
 
     def __init__(self, ordering: Ordering, blocks: int, end: int) -> None:
         self.end, self.stride = end, round_up(end - SHARED_START, 1024)
+        self.neighbors = Neighbors(ordering, blocks)
         super().__init__(np.empty(blocks * self.stride, np.uint8), ordering, blocks * self.stride)
 
     def place(self, offset: int) -> str:
@@ -50,8 +52,22 @@ class SharedMemory(Region):
             remote = (rank >= 0) & (rank < geometry.cluster_size)
             blocks = np.where(remote, blocks - blocks % geometry.cluster_size + rank, blocks)
             access = access.at(np.where(remote, access.addresses % (1 << RANK_BITS), access.addresses))
+            self.neighbors.visit(access, blocks)
         check_range(self.ordering, access, SHARED_START, self.end, "shared")
         return access.at(access.addresses + (blocks * self.stride - SHARED_START))
+
+    def check_asynchronous_read(self, access: Access) -> None:
+        """For wgmma and bulk copies, which reach shared memory by another path than ordinary stores."""
+        written = self.check_read(access)
+        assert written is not None
+        if (stale := self.ordering.lacks_proxy_fence(written)).any():
+            who, where = self.ordering.history(int(written[stale][0]))
+            row = stale.any(1).argmax()
+            raise Race(
+                f"{self.ordering.name(access.lanes[row])} reads {self.place(access.addresses[row])} "
+                f"asynchronously, which {who} wrote, with no fence.proxy.async between them",
+                f"The write:{where}",
+            )
 
 
 class LocalMemory:

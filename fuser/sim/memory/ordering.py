@@ -43,11 +43,13 @@ class Ordering:
 
     def start_batch(self, first_block: int, count: int) -> None:
         self.first_thread = first_block * self.geometry.width
-        self._threads = np.arange(self.first_thread, self.first_thread + count * self.geometry.width) << 1
+        self.all_lanes = np.arange(count * self.geometry.width)
+        self._threads = self.all_lanes + self.first_thread << 1
         self.clocks = np.zeros((count * self.geometry.width // WARP, 2 * self.team + 2), np.int64)
         self.seen, self.fenced = self.clocks[:, : self.team], self.clocks[:, self.team : OBSERVED]
         self.settled = TICK  # older shared-memory accesses are behind a barrier that everyone passed
         self._any_fence = False
+        self._past_proxy_fence = np.zeros(len(self.clocks), np.int64)  # for each warp's writes
         self._flags: Array | None = None  # clocks offered by warp, posted by cluster, received by warp
 
     def tick(self) -> int:
@@ -56,8 +58,8 @@ class Ordering:
         return self.now
 
     def stamps(self, access: Access, now: int) -> Array:
-        everyone = len(access.lanes) == len(self._threads) and access.lanes[-1] == len(self._threads) - 1
-        return (self._threads if everyone else self._threads[access.lanes]) + (now + access.strong)
+        threads = self._threads if access.lanes is self.all_lanes else self._threads[access.lanes]
+        return threads + (now + access.strong)
 
     def name(self, lane: int) -> str:
         return self.geometry.thread_name(self.first_thread + lane)
@@ -67,16 +69,29 @@ class Ordering:
         statement = self._statements[stamp % IN_FLIGHT // TICK]
         return self.geometry.thread_name(stamp % TICK >> 1), self._locate(statement)
 
+    def recall(self, stamp: int) -> str:
+        """Make an earlier access the one that a fault is located at, and name its thread."""
+        self.statement = self._statements[stamp // TICK]
+        return self.history(stamp)[0]
+
     # Synchronization
 
-    def sync_warps(self, warps: Array) -> None:
-        self.seen[warps, warps % self.team] = self.tick()
+    def see(self, warps: Array, others: Array) -> None:
+        """Each warp comes after all that the one beside it has done so far."""
+        self.seen[warps, others % self.team] = self.tick()
 
     def release(self, warps: Array) -> Array:
         """The clocks that these warps hand to whoever synchronizes with them."""
         rows = self.clocks[warps]
         rows[np.arange(len(warps)), warps % self.team] = self.tick()
         return rows
+
+    def offered(self, warps: Array) -> Array:
+        """What a relaxed arrival hands over: the clocks at the last fence."""
+        return np.zeros_like(self.clocks[warps]) if self._flags is None else self._flags[0, warps]
+
+    def settle(self) -> None:
+        self.settled = max(self.settled, int(self.seen.min()))
 
     def acquire(self, warps: Array, rows: Array) -> None:
         self.clocks[warps] = np.maximum(self.clocks[warps], rows)
@@ -92,8 +107,10 @@ class Ordering:
             self.settled = self.now
 
     def fence(self, warps: Array, scope: str, releases: bool = True, acquires: bool = True) -> None:
-        if scope in ("cta", "cluster"):
+        is_nearby = scope in ("cta", "cluster")
+        if is_nearby or self.geometry.cluster_size > 1:
             self._fence_nearby(warps, releases, acquires)
+        if is_nearby:
             return
         if releases:
             self.fenced[warps] = np.maximum(self.fenced[warps], self.release(warps)[:, : self.team])
@@ -110,6 +127,10 @@ class Ordering:
             self.acquire(warps, received[warps])
         if releases:
             offered[warps] = self.release(warps)
+
+    def fence_proxies(self, warps: Array) -> None:
+        by_cluster = self._past_proxy_fence.reshape(-1, self.team)
+        np.maximum.at(by_cluster, warps // self.team, self.release(warps)[:, : self.team])
 
     def observe(self, access: Access) -> None:
         if self._flags is not None:
@@ -131,6 +152,11 @@ class Ordering:
             self._published_sorted = False
 
     # Queries
+
+    def lacks_proxy_fence(self, writes: Array) -> Array:
+        """Which writes to shared memory the asynchronous units may not see yet. They see their own."""
+        warps = (thread_of(writes) - self.first_thread) // WARP
+        return (writes & 1 == 0) & (writes >= self._past_proxy_fence[warps])
 
     def _publication_times(self, earlier: Array) -> Array:
         """When each access was first published; IN_FLIGHT for never."""
@@ -154,7 +180,7 @@ class Ordering:
             earlier < self.seen[warps, other_warps % self.team]
         )
         is_write = access.verb != "reads"
-        if access.strong:
+        if access.strong and not access.in_flight:
             ordered |= earlier & 1 == 1
         elif is_write:  # such as resetting a counter after taking its last ticket
             ordered |= (earlier & 1 == 1) & (earlier <= self.clocks[warps, OBSERVED])

@@ -160,11 +160,22 @@ class Region:
         rows, count = self._cells(access)
         return self._written.reshape(-1, count).take(rows, 0)
 
-    def note_read(self, access: Access) -> None:
+    def check_read(self, access: Access) -> Array | None:
         written = self.last_writes(access)
         if written is not None:
             self._check(access, written, "wrote")
+            if access.read_only and written.any():
+                row = written.max(1).argmax()
+                who, where = self.ordering.history(int(written.max()))
+                raise Race(
+                    f"{self.ordering.name(access.lanes[row])} reads {self.place(access.addresses[row])} "
+                    f"through the read-only cache, though {who} wrote it in this launch",
+                    f"The write:{where}",
+                )
         self._check_defined(access, written)
+        return written
+
+    def _note_read(self, access: Access) -> None:
         if self._last_read < self.settled():
             self._deferred, self._deferred_count = [], 0
         self._last_read = self.ordering.tick()
@@ -184,7 +195,7 @@ class Region:
 
         if (written := self.last_writes(access)) is not None:
             self._check(access, written, "wrote", None if values is None else unchanged)
-            if access.strong:
+            if access.strong and not access.in_flight:
                 self._check_plain_writes(access, written)
         if access.verb == "updates":
             self._check_defined(access, written)
@@ -193,9 +204,9 @@ class Region:
             rows, count = self._cells(access)
             for table in self._read:
                 self._check(access, table.reshape(-1, count).take(rows, 0), "read")
-        self.stamp(access, self.ordering.tick())
+        self._stamp(access, self.ordering.tick() + IN_FLIGHT * access.in_flight)
 
-    def stamp(self, access: Access, now: int) -> None:
+    def _stamp(self, access: Access, now: int) -> None:
         rows, count = self._cells(access)
         if self._written is None:
             self._written = self._new_table()
@@ -203,16 +214,34 @@ class Region:
         for cell in range(count):
             self._written[cell::count][rows] = stamps
 
+    # Asynchronous operations, when they are waited for
+
+    def land(self, access: Access) -> None:
+        self._stamp(access, self.ordering.tick())
+
+    def finish_read(self, access: Access, issued: int) -> None:
+        written = self.last_writes(access)
+        if written is not None and written.max() > issued:
+            row = written.max(1).argmax()
+            who, where = self.ordering.history(int(written.max()))
+            raise Race(
+                f"{who} overwrote {self.place(access.addresses[row])} while an asynchronous operation of "
+                f"{self.ordering.name(access.lanes[row])} was reading it, up to this wait",
+                f"The write:{where}",
+            )
+        self._note_read(access)
+
     # Data
 
     def load(self, access: Access) -> Array:
-        self.note_read(access)
+        self.check_read(access)
+        self._note_read(access)
         return gather(self.data, access.addresses, access.width)
 
     def store(self, access: Access, values: Array) -> None:
         self.note_write(access, values)
         scatter(self.data, access.addresses, values)
-        if access.strong or ascending(access.addresses):
+        if (access.strong and not access.in_flight) or ascending(access.addresses):
             return
         word = UNSIGNED[min(access.width, 8)]
         lost = gather(self.data, access.addresses, access.width).view(word) != values.view(word)

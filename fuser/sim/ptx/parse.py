@@ -49,6 +49,16 @@ class Scope:
                 return type_
         return self.registers.get(name)
 
+    def outward(self) -> list["Scope"]:
+        return [self, *(self.parent.outward() if self.parent else [])]
+
+    def declared_type(self, name: str) -> str | None:
+        """That of a register here or in an enclosing scope."""
+        return next(filter(None, (scope.register_type(name) for scope in self.outward())), None)
+
+    def variable(self, name: str) -> Variable | None:
+        return next((scope.variables[name] for scope in self.outward() if name in scope.variables), None)
+
 
 @dataclass(eq=False)
 class Statement:
