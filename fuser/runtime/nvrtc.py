@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import re
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from fuser.errors import CompileError, CudaError
 from fuser.options import Options
@@ -19,6 +24,7 @@ def _api() -> Any:
     try:
         from cuda.bindings import nvrtc
 
+        _prefer_cu12()
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, OSError, RuntimeError) as error:
         raise CudaError(
@@ -26,6 +32,15 @@ def _api() -> Any:
             f"Run pip install cuda-bindings nvidia-cuda-nvrtc, or for CUDA 12 {CU12_REMEDY}. ({error})"
         ) from error
     return nvrtc
+
+
+def _prefer_cu12() -> None:
+    """The bindings take an NVRTC that is already loaded, and otherwise the newest, even with the extra."""
+    if int((torch.version.cuda or "12").partition(".")[0]) == 12:
+        for folder in sys.path:
+            if (library := Path(folder, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).exists():
+                ctypes.CDLL(str(library))
+                return
 
 
 def _call(function: str, *args: Any) -> list[Any]:

@@ -22,7 +22,7 @@ _KEPT = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "record_strea
 _KEPT |= {"is_pinned", "_pin_memory", "_efficientzerotensor", "_unsafe_view"}
 
 _overrides = torch.library.Library("aten", "IMPL")
-_graph_nodes = []  # the callbacks that captured graphs point to
+_graph_nodes: list[Any] = []  # the callbacks that captured graphs point to
 
 
 def _on_host(value: Any) -> Any:

@@ -70,7 +70,8 @@ def _child() -> tuple[subprocess.Popen[bytes], Connection]:
     with theirs:
         command = [sys.executable, "-m", __name__, str(theirs.fileno())]
         process = subprocess.Popen(command, env=environment(), pass_fds=[theirs.fileno()])
-    atexit.register(lambda: (ours.close(), process.wait()))
+    atexit.register(process.wait)
+    atexit.register(ours.close)  # runs first, and ends the child's loop
     return process, ours
 
 
