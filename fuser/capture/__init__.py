@@ -1,0 +1,1 @@
+"""From torch programs to fusion IR."""
