@@ -39,6 +39,11 @@ class Batch:
             self._states[kind] = kind(self)
         return self._states[kind]
 
+    def close(self) -> None:
+        """Those states refer back to the batch: don't leave its memory to the cycle collector."""
+        self._states.clear()
+        self.in_flight_registers.clear()
+
     def full(self, value: Array) -> Array:
         """A value with its own element for each thread."""
         if value.shape == self.shape:

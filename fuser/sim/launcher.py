@@ -102,6 +102,7 @@ def launch(
             for register, slot in program.special_slots.items():
                 slots[slot] = _compact(special[register])
             Executor(program, batch, list(slots), locate).run(max_steps)
+            batch.close()
             traffic.finish_batch()
     traffic.finish()
     del variables

@@ -252,3 +252,28 @@ def test_bulk_copies():
 def test_an_invalid_tensor_map(tensor, box, swizzle, message):
     with pytest.raises(ValueError, match=message):
         sim.tensor_map(tensor, box, swizzle)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_wgmma_without_a_swizzle(transposed):
+    """Operands are 8 × 8 core matrices of 128 bytes: 2 along the depth, then the others along the rows."""
+    body = f"""
+    __shared__ alignas(128) int4 s[128 + 32];
+    s[t] = a[t];
+    if (t < 32) s[128 + t] = b[t];
+    ASM("fence.proxy.async;");
+    __syncthreads();
+    auto describe = [](int4* p) {{ return near(p) >> 4 | 128 >> 4 << 16 | 256ull >> 4 << 32; }};
+    float d[8];
+    asm volatile("wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16"
+        " {{%0, %1, %2, %3, %4, %5, %6, %7}}, %8, %9, 0, 1, -1, {transposed}, {transposed};"
+        "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+        : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]), "=f"(d[4]), "=f"(d[5]), "=f"(d[6]), "=f"(d[7])
+        : "l"(describe(s)), "l"(describe(s + 128)) : "memory");
+    int row = t / 32 * 16 + t % 32 / 4, column = t % 4 * 2;
+    for (int r = 0; r < 8; ++r) out[(row + r / 2 % 2 * 8) * 16 + column + r / 4 * 8 + r % 2] = d[r];"""
+    a, b, out = torch.randint(9, (64, 16)).half(), torch.randint(9, (16, 16)).half(), torch.empty(64, 16)
+    order = (0, 2, 3, 1) if transposed else (0, 2, 1, 3)
+    tiled = [x.view(-1, 8, 2, 8).permute(order).contiguous() for x in (a, b)]
+    launch("int4* a, int4* b, float* out", body, 1, 128, [*tiled, out])
+    assert torch.equal(out, -a.float() @ b.float().T)

@@ -2,6 +2,7 @@
 
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -170,6 +171,8 @@ def test_launches_from_several_threads():
         ("mov.b32 {%r0, %r1}, {%r0, %r1};", "packs or unpacks"),
         ("add.s32 {%r0, %r1}, %r1, 1;", "wrong number of operands"),
         ("ld.global.v2.b32 %r0, [%r1];", "2 registers"),
+        ("cp.async.wait_group %r1;", "must be a number"),
+        (".shared .align .b8 s[4];", "declaration"),
         ("bra NOWHERE;", "no label NOWHERE"),
         ("call vprintf, ();", "external"),
         (".reg .b31 %q;", "declaration"),
@@ -198,3 +201,10 @@ def test_a_jump_table():
     assert out.tolist() == [10, 20, 10, 0]
     with pytest.raises(sim.IllegalInstruction, match="target list"):
         sim.launch(kernel(body, ".param .u64 out"), "k", (1,), (4,), [out])
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs" / "simulator.md").read_text(encoding="utf-8")
+    names = {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    assert names["x"].tolist() == [3] * 64

@@ -69,7 +69,7 @@ def _copy(op: Opcode) -> Action:
         count_shared(batch.counters, located)
         groups(batch, "cp.async").add_write(batch.memory.shared, located)
 
-    inputs = address_types(space) + address_types("global") + ["u32"] + [""] * has_size + policy
+    inputs = address_types(space) + address_types("global") + ["#u32"] + [""] * has_size + policy
     return Action(run, inputs, writes=False, stateful=True)
 
 

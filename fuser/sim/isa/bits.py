@@ -88,7 +88,7 @@ def _lookup_logic(op: Opcode) -> Action:
                 result = result | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         return result
 
-    return Action(run, ["b32"] * 4)
+    return Action(run, ["b32"] * 3 + ["#b32"])
 
 
 @rule("shl", "shr", types=BITS + INTEGERS)

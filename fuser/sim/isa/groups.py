@@ -92,4 +92,4 @@ def wait_action(*kinds: str) -> Action:
         for kind in kinds:
             groups(batch, kind).wait(mask, newest.item())
 
-    return Action(run, ["u32"], writes=False, stateful=True)
+    return Action(run, ["#u32"], writes=False, stateful=True)

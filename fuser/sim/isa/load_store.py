@@ -25,7 +25,7 @@ SCOPES = ("cta", "cluster", "gpu", "sys")
 
 def address_types(space: str) -> list[str]:
     """The types of an address operand's base and offset. Shared addresses wrap at 32 bits."""
-    return ["u32" if space.startswith("shared") else "s64"] * 2
+    return ["u32", "#u32"] if space.startswith("shared") else ["s64", "#s64"]
 
 
 def cache_policy(op: Opcode) -> list[str]:

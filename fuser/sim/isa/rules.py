@@ -24,7 +24,7 @@ class Action:
     """
 
     run: Callable[..., Any]
-    inputs: Sequence[str]  # the PTX type of each source scalar; "" for whatever it is declared as
+    inputs: Sequence[str]  # each source scalar's type: "#" before it for a literal, "" for as declared
     weight: int = 1  # its usual length in machine instructions
     writes: bool = True  # the first operand is the destination
     accumulates: bool = False  # ... and a source too
@@ -39,7 +39,9 @@ class Action:
         """For each result, whether it is a predicate. A trial run tells, unless the action is stateful."""
         if self.stateful:
             return None
-        ones = [np.ones((1, 1), DTYPES[type_]) for type_ in [*self.inputs, *["pred"] * self.carry_in]]
+        ones = [
+            np.ones((1, 1), DTYPES[type_.lstrip("#")]) for type_ in [*self.inputs, *["pred"] * self.carry_in]
+        ]
         with np.errstate(all="ignore"):
             results: Any = self.run(*ones) if self.writes else []
         kinds = [result.dtype == bool for result in (results if type(results) is list else [results])]

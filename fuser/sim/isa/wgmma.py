@@ -120,7 +120,7 @@ def _multiply(op: Opcode) -> Action:
         return distribute(batch, mask, accumulate(product, addend, d_type, d_type, clamp))
 
     inputs = ["b32"] * accumulators + (["b64"] if a_count == 1 else ["b32"] * 4) + ["b64", ""]
-    inputs += ["s32"] * (sign_count + transpose_count)
+    inputs += ["#s32"] * (sign_count + transpose_count)
     return Action(run, inputs, accumulates=True, stateful=True, gate=_whole_warpgroups)
 
 

@@ -188,7 +188,9 @@ class _Linker:
             raise Unsupported("wrong number of operands")
         sources = []
         for text, type_ in zip(read, action.inputs):
-            dtype = DTYPES[type_ or statement.scope.declared_type(text) or "u32"]
+            if type_.startswith("#") and text[0] not in "-0123456789":
+                raise Unsupported(f"{text} must be a number")
+            dtype = DTYPES[type_.lstrip("#") or statement.scope.declared_type(text) or "u32"]
             sources.append((self.source(text, dtype, statement, frame), dtype))
         sources += [(self.carry, PRED)] * action.carry_in
         targets = self.targets(written, action.predicate_results, statement, frame)

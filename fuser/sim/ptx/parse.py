@@ -117,7 +117,8 @@ _ITEM = re.compile(
     re.X,
 )
 _DECLARATION = re.compile(
-    r"\s*(?P<qualifiers>(?:\.align\s+\d+\s*|\.\w+\s*)+)(?P<names>[^=]+)(?:=(?P<values>.*))?", re.S
+    r"\s*(?P<qualifiers>(?:\.align\s+[1-9]\d*\s*|\.(?!align)\w+\b\s*)+)(?P<names>[^=]+)(?:=(?P<values>.*))?",
+    re.S,
 )
 _NAME = re.compile(r"\s*([\w$%]+)\s*(?:<(\d+)>|((?:\[\d*\])*))\s*")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
