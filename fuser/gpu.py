@@ -25,6 +25,13 @@ class Gpu:
     def arch(self) -> str:
         return f"sm_{self.capability}"
 
+    @property
+    def max_cluster(self) -> int:
+        """Eight blocks are portable. Only whole data-centre GPUs are sure to place sixteen."""
+        if self.capability < 90:
+            return 1
+        return 16 if self.capability < 110 and self.sms >= 128 else min(8, max(self.sms // 2, 1))
+
 
 # A typical card of each architecture, for `explain` and the simulator.
 GPUS = {

@@ -1,1 +1,1 @@
-"""From torch programs to fusion IR."""
+"""From torch.fx graphs to programs in the fusion IR."""

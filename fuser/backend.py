@@ -1,0 +1,106 @@
+"""The torch.compile backend."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.capture.aot import compile_phases
+from fuser.capture.dynamo import supervise
+from fuser.capture.translate import translate
+from fuser.debug.dump import dump
+from fuser.debug.trace import scope
+from fuser.errors import FallbackError
+from fuser.ir.program import Call
+from fuser.options import Options, resolve_options
+from fuser.runtime.cuda_target import CudaTarget
+from fuser.runtime.executor import Executor, SegmentsFailed
+from fuser.runtime.generator import CudaGenerator, Generator
+from fuser.runtime.sim_target import SimTarget
+
+Generators = Callable[[torch.device], Generator | None]
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    settled = resolve_options(options, mode)
+    generators = generators_for(settled)
+    with scope("capture"):
+        return compile_phases(
+            module, example_inputs, lambda g, phase: CompiledGraph(g, phase, generators, settled)
+        )
+
+
+def register() -> None:
+    supervise(compile_graph)
+    if "fuser" not in torch.compiler.list_backends(exclude_tags=()):  # an installed copy has an entry point
+        torch._dynamo.register_backend(compile_graph, name="fuser")
+
+
+def generators_for(options: Options) -> Generators:
+    @cache
+    def generator(device: torch.device) -> Generator | None:
+        if device.type == "cuda" and torch.version.cuda:
+            return CudaGenerator(CudaTarget(device.index, options), options)
+        if device.type == "cpu" and options.target == "sim":
+            return CudaGenerator(SimTarget(options), options)
+        _warn_once(f"fuser makes no kernels for {device.type} tensors, so they run in eager.")
+        return None
+
+    return generator
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+class CompiledGraph:
+    """One ATen graph. If a kernel fails to compile, the graph is planned again with its ops in eager."""
+
+    def __init__(self, module: fx.GraphModule, phase: str, generators: Generators, options: Options) -> None:
+        self.module, self.phase, self.generators, self.options = module, phase, generators, options
+        self._refused: set[fx.Node] = set()
+        dump(options, "fx", phase, lambda: module.print_readable(print_output=False))
+        self.executor = self._build()
+
+    def _build(self) -> Executor:
+        with scope("translate", phase=self.phase):
+            program = translate(
+                self.module, lambda device: self.generators(device) is not None, self._refused
+            )
+        for step in program.steps:
+            if isinstance(step, Call) and step.role == "fallback" and not self.options.fallback:
+                raise FallbackError(f"{step.name} would run in eager, and fallback is off: {step.reason}")
+        return Executor(program, self.generators, self.options)  # type: ignore[arg-type]
+
+    def __call__(self, args: list) -> Any:
+        executor = self.executor
+        try:
+            return executor.run(args)
+        except SegmentsFailed as failure:
+            self.give_up(executor, failure)
+        return self(args)
+
+    def give_up(self, executor: Executor, failure: SegmentsFailed) -> None:
+        origins = executor.program.origins
+        for segment, error in failure.errors.items():
+            nodes = {origins[tensor] for tensor in segment.tensors if tensor in origins}
+            if not self.options.fallback or not nodes:
+                raise error
+            if not nodes <= self._refused:
+                warnings.warn(
+                    f"fuser couldn't compile a kernel, so its ops run in eager: {error}", stacklevel=2
+                )
+            self._refused |= nodes
+        self.executor = self._build()

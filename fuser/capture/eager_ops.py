@@ -1,0 +1,82 @@
+"""The ops that run in eager by design, and so are no fallbacks."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+_LIBRARY = {
+    *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "_addmm_activation"),
+    *("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"),
+    *("_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu", "_weight_int8pack_mm"),
+    *("convolution", "_convolution", "convolution_backward"),
+    *("_cudnn_rnn", "_cudnn_rnn_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
+    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+}
+_ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_", "_cudnn_attention_")
+_COMMUNICATION = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor"}
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_CHECKS = ("_assert_", "_functional_assert_", "sym_constrain_range")
+_BOOKKEEPING = {
+    "_local_scalar_dense",
+    "_make_dep_token",
+    "_make_token",
+    "_sink_tokens",
+    "set_",
+    "resize_storage_bytes_",
+}
+
+
+def name_of(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target.overloadpacket)
+    return getattr(target, "__name__", str(target))
+
+
+def _parts(target: Any) -> tuple[str, str]:
+    namespace, _, name = name_of(target).rpartition(".")
+    return namespace, name
+
+
+def is_library(target: Any) -> bool:
+    namespace, name = _parts(target)
+    return namespace in _COMMUNICATION or (
+        namespace == "aten" and (name in _LIBRARY or name.startswith(_ATTENTION))
+    )
+
+
+def is_view(target: Any) -> bool:
+    return getattr(target, "is_view", False) or name_of(target) == "aten._unsafe_view"
+
+
+def does_no_work(target: Any) -> bool:
+    name = _parts(target)[1]
+    return (
+        target is operator.getitem
+        or is_view(target)
+        or name in _ALLOCATIONS | _BOOKKEEPING
+        or name.startswith(_CHECKS)
+    )
+
+
+def has_effect(target: Any) -> bool:
+    """Such calls keep their order: every rank must meet its collectives, and a seed its draws, in one sequence."""
+    namespace, name = _parts(target)
+    if not isinstance(target, torch._ops.OpOverload):
+        return isinstance(target, torch._ops.HigherOrderOperator)
+    is_random = torch.Tag.nondeterministic_seeded in target.tags
+    is_foreign = namespace not in ("aten", "prims", "fuser")
+    return (
+        target._schema.is_mutable
+        or is_random
+        or is_foreign
+        or name.startswith(_CHECKS)
+        or not target._schema.returns
+    )
+
+
+def mutated_positions(target: Any) -> list[int]:
+    arguments = target._schema.arguments if isinstance(target, torch._ops.OpOverload) else []
+    return [k for k, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write]

@@ -1,0 +1,74 @@
+"""New tensors, copies and casts. The layout of a result is settled when it is written."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fuser.capture.registry import Site, Unsupported, as_tensor, aten, lowers, prims
+from fuser.ir.graph import Operand, Tensor, iota
+from fuser.ir.layout import identity
+
+
+@lowers(aten.clone, aten.lift_fresh_copy, aten.alias, aten.detach, aten.lift_fresh, prims.copy_strided)
+@lowers(prims.convert_element_type, aten.alias_copy, aten.detach_copy)
+def same(site: Site, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x
+
+
+@lowers(aten._to_copy)
+def to_copy(site: Site, x: Tensor, *, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
+    if pin_memory:
+        raise Unsupported("it pins memory")
+    return x
+
+
+@lowers(aten.copy.default)
+def copy(site: Site, target: Tensor, source: Operand, non_blocking: bool = False) -> Operand:
+    return source
+
+
+@lowers(aten.full, aten.full_like, aten.fill)
+def full(site: Site, like: Any, value: Operand, **kwargs: Any) -> Operand:
+    return value
+
+
+@lowers(aten.new_full)
+def new_full(site: Site, like: Tensor, shape: Any, value: Operand, **kwargs: Any) -> Operand:
+    return value
+
+
+@lowers(aten.scalar_tensor)
+def scalar_tensor(site: Site, value: Operand, **kwargs: Any) -> Operand:
+    return value
+
+
+@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+def zeros(site: Site, *args: Any, **kwargs: Any) -> Operand:
+    return 0
+
+
+@lowers(aten.ones, aten.ones_like, aten.new_ones)
+def ones(site: Site, *args: Any, **kwargs: Any) -> Operand:
+    return 1
+
+
+def _progression(site: Site, start: Operand, step: Operand) -> Tensor:
+    result = iota(site.shape, identity(site.shape)[0])
+    is_whole = not site.dtype.is_floating_point or not any(
+        isinstance(x, float | Tensor) for x in (start, step)
+    )
+    result = result if is_whole else result.to(torch.float64)
+    result = result if isinstance(step, int) and step == 1 else result * as_tensor(step, result.dtype)
+    return result if isinstance(start, int) and start == 0 else result + as_tensor(start, result.dtype)
+
+
+@lowers(aten.arange)
+def arange(site: Site, *bounds: Operand, step: Operand = 1, **kwargs: Any) -> Tensor:
+    return _progression(site, bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else step)
+
+
+@lowers(prims.iota)
+def count(site: Site, length: Any, *, start: Operand, step: Operand, **kwargs: Any) -> Tensor:
+    return _progression(site, start, step)

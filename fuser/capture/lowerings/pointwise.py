@@ -1,0 +1,217 @@
+"""Arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fuser.capture.registry import Site, Unsupported, as_tensor, aten, lowers, prims
+from fuser.ir import ops
+from fuser.ir.graph import Operand, Tensor, apply, where
+
+
+def elementwise(*targets: Any) -> Callable[[Callable[..., Operand]], Callable[..., Operand]]:
+    """Register a function whose positional arguments are all operands, in the result's computing type."""
+
+    def register(function: Callable[..., Operand]) -> Callable[..., Operand]:
+        def lowering(site: Site, *args: Any, **kwargs: Any) -> Operand:
+            return function(*(arg if arg is None else site.widen(arg) for arg in args), **kwargs)
+
+        lowers(*targets)(lowering)
+        return function
+
+    return register
+
+
+def _same_name(op: str) -> Callable[..., Tensor]:
+    return lambda *operands: apply(op, *operands)
+
+
+def _rounding(op: str) -> Callable[..., Tensor]:
+    return lambda x: apply(op, x) if x.dtype.is_floating_point else x
+
+
+def _comparison(op: str) -> Callable[..., Tensor]:
+    def compare(site: Site, a: Operand, b: Operand) -> Tensor:
+        return apply(op, as_tensor(a, site.common_dtype), as_tensor(b, site.common_dtype))
+
+    return compare
+
+
+_ROUNDINGS = ("floor", "ceil", "trunc")
+for _op in (
+    *(op for op in ops.FLOAT_ONLY if op not in ("div", "fma", "fmod", "pow", "round", *_ROUNDINGS)),
+    "mul",
+    "neg",
+    "abs",
+):
+    elementwise(getattr(aten, _op))(_same_name(_op))
+for _op in ("minimum", "maximum"):
+    elementwise(getattr(aten, _op), getattr(aten, _op[:3]).other)(_same_name(_op))
+for _op in _ROUNDINGS:
+    elementwise(getattr(aten, _op))(_rounding(_op))
+elementwise(aten.round.default)(_rounding("round"))
+for _op in ops.COMPARISONS:
+    lowers(getattr(aten, _op))(_comparison(_op))
+for _op in ("and", "or", "xor", "not"):
+    elementwise(getattr(aten, f"bitwise_{_op}"), getattr(aten, f"logical_{_op}"))(_same_name(_op))
+elementwise(aten.bitwise_left_shift, aten.__lshift__)(_same_name("shift_left"))
+elementwise(aten.bitwise_right_shift, aten.__rshift__)(_same_name("shift_right"))
+
+
+def _scaled(x: Tensor, factor: Operand) -> Tensor:
+    return x if isinstance(factor, int | float) and factor == 1 else x * as_tensor(factor, x.dtype)
+
+
+@lowers(aten.add)
+def add(site: Site, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
+    return site.widen(a) + _scaled(site.widen(b), alpha)
+
+
+@lowers(aten.sub)
+def sub(site: Site, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
+    return site.widen(a) - _scaled(site.widen(b), alpha)
+
+
+@lowers(aten.rsub)
+def rsub(site: Site, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
+    return sub(site, b, a, alpha)
+
+
+@elementwise(aten.addcmul)
+def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: Operand = 1) -> Tensor:
+    return x + _scaled(a * b, value)
+
+
+@elementwise(aten.addcdiv)
+def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Operand = 1) -> Tensor:
+    return x + _scaled(a / b, value)
+
+
+if hasattr(prims, "fma"):  # Dynamo rewrites in-place addcmul and the like with it
+
+    @elementwise(prims.fma)
+    def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        return a * b + c
+
+
+@elementwise(aten.lerp)
+def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """From the nearer end, as eager does, so that both ends are exact."""
+    return where(
+        apply("abs", weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight)
+    )
+
+
+def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
+    return apply("ne", rest, 0) & apply("ne", rest < 0, divisor < 0)
+
+
+@elementwise(aten.fmod)
+def fmod(a: Tensor, b: Tensor) -> Tensor:
+    return apply("fmod" if a.dtype.is_floating_point else "remainder", a, b)
+
+
+@elementwise(aten.remainder)
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    rest = fmod(a, b)
+    assert isinstance(rest, Tensor)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+@elementwise(aten.floor_divide)
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    rest = fmod(a, b)
+    assert isinstance(rest, Tensor)
+    borrow = _signs_differ(rest, b).to(a.dtype)
+    if not a.dtype.is_floating_point:
+        return apply("quotient", a, b) - borrow
+    # Python's rule: divide the exact multiple, which floor(a / b) can miss by one.
+    near = (a - rest) / b - borrow
+    whole = apply("floor", near)
+    whole = where(
+        apply("eq", near, 0), apply("copysign", near, a / b), whole + (near - whole > 0.5).to(a.dtype)
+    )
+    return where(apply("eq", b, 0), a / b, whole)
+
+
+@elementwise(aten.div, aten.true_divide)
+def div(a: Tensor, b: Tensor, *, rounding_mode: str | None = None) -> Operand:
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    if not a.dtype.is_floating_point:
+        return apply("quotient", a, b)
+    return apply("trunc", a / b) if rounding_mode else a / b
+
+
+@elementwise(aten.reciprocal)
+def reciprocal(x: Tensor) -> Tensor:
+    return 1 / x
+
+
+def _multiplied(x: Tensor, times: int) -> Tensor:
+    if times == 1:
+        return x
+    half = _multiplied(x, times // 2)
+    return half * half * x if times % 2 else half * half
+
+
+@lowers(aten.pow)
+def power(site: Site, base: Operand, exponent: Operand) -> Operand:
+    x, is_float = site.widen(base), site.dtype.is_floating_point
+    if isinstance(exponent, int | float):
+        if exponent in (0.5, -0.5):
+            return apply("sqrt" if exponent > 0 else "rsqrt", x)
+        if exponent == 0:
+            return 1
+        if exponent in (1, 2, 3, -1, -2) or (not is_float and exponent > 0):
+            whole = _multiplied(x, abs(int(exponent)))
+            return whole if exponent > 0 else 1 / whole
+    y = site.widen(exponent)
+    if is_float:
+        return apply("pow", x, y)
+    if site.dtype == torch.bool:
+        return x | ~y
+    result, square = x * 0 + 1, x
+    for bit in range(8 * site.dtype.itemsize - site.dtype.is_signed):
+        result, square = where(apply("ne", y & 1 << bit, 0), result * square, result), square * square
+    return where((y < 0) & apply("ne", apply("abs", x), 1), 0, result)
+
+
+@elementwise(aten.clamp, aten.clamp_min)
+def clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    x = x if low is None else apply("maximum", x, low)
+    return x if high is None else apply("minimum", x, high)
+
+
+elementwise(aten.clamp_max)(_same_name("minimum"))
+
+
+@elementwise(aten.sign, aten.sgn)
+def sign(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@lowers(aten.where.self, prims.where)
+def choose(site: Site, condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    return where(condition, as_tensor(a, site.dtype), as_tensor(b, site.dtype))
+
+
+@lowers(aten.masked_fill)
+def masked_fill(site: Site, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    if isinstance(value, int | float) and site.dtype == torch.float16 and 65504 < abs(value) < math.inf:
+        raise Unsupported("the value overflows float16, which eager reports")
+    return choose(site, mask, value, x)
+
+
+@lowers(aten.isnan)
+def isnan(site: Site, x: Tensor) -> Tensor:
+    return apply("ne", x, x)
+
+
+@lowers(aten.isinf)
+def isinf(site: Site, x: Tensor) -> Operand:
+    return apply("eq", apply("abs", x), math.inf) if x.dtype.is_floating_point else False

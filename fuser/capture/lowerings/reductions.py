@@ -1,0 +1,123 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fuser.capture.registry import Site, aten, lowers, prims
+from fuser.ir.graph import Tensor, apply, full, reduce, scan
+from fuser.ir.index import Expr, product
+from fuser.ir.relayouts import reshape
+
+Dims = Sequence[int] | int | None
+
+
+def dims_of(x: Tensor, dims: Dims) -> list[int]:
+    """No dimensions, as for most of torch's reductions, means all."""
+    listed = [dims] if isinstance(dims, int) else list(dims or range(x.rank))
+    return [dim % x.rank for dim in listed] if x.rank else []
+
+
+def count_of(x: Tensor, dims: Dims) -> Expr:
+    return product(x.shape[dim] for dim in dims_of(x, dims))
+
+
+def reduce_keeping(kind: str, x: Tensor, dims: Dims) -> list[Tensor]:
+    """Each part of a reduction, with the reduced dimensions kept at length one."""
+    reduced = dims_of(x, dims)
+    shape = [1 if dim in reduced else extent for dim, extent in enumerate(x.shape)]
+    return [reshape(part, shape) for part in reduce(kind, x, reduced)]
+
+
+def mean_keeping(x: Tensor, dims: Dims) -> Tensor:
+    return reduce_keeping("sum", x, dims)[0] / count_of(x, dims)
+
+
+def _in_result_type(kind: str) -> Callable[..., Tensor]:
+    def lowering(site: Site, x: Tensor, dims: Dims = None, keepdim: bool = False, **kwargs: Any) -> Tensor:
+        return reshape(reduce(kind, x.to(site.dtype), dims_of(x, dims))[0], site.shape)
+
+    return lowering
+
+
+lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum)(_in_result_type("sum"))
+lowers(aten.prod.default, aten.prod.dim_int, prims.prod)(_in_result_type("prod"))
+lowers(aten.amax, aten.max.default, prims.amax)(_in_result_type("max"))
+lowers(aten.amin, aten.min.default, prims.amin)(_in_result_type("min"))
+
+
+def _truth(kind: str) -> Callable[..., Any]:
+    def lowering(site: Site, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Any:
+        if x.numel.value == 0:
+            return kind == "min"
+        return reshape(reduce(kind, x.to(torch.bool), [] if dims == [] else dims_of(x, dims))[0], site.shape)
+
+    return lowering
+
+
+lowers(aten.any.default, aten.any.dim, aten.any.dims)(_truth("max"))
+lowers(aten.all.default, aten.all.dim, aten.all.dims)(_truth("min"))
+
+
+def _extreme(kind: str, with_value: bool) -> Callable[..., Any]:
+    def lowering(site: Site, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+        parts = [reshape(part, site.shape) for part in reduce(kind, x, dims_of(x, dim))]
+        return parts if with_value else parts[1]
+
+    return lowering
+
+
+lowers(aten.argmax)(_extreme("argmax", False))
+lowers(aten.argmin)(_extreme("argmin", False))
+lowers(aten.max.dim)(_extreme("argmax", True))
+lowers(aten.min.dim)(_extreme("argmin", True))
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(site: Site, x: Tensor, dims: Dims = None, keepdim: bool = False, **kwargs: Any) -> Tensor:
+    return reshape(mean_keeping(x.to(site.dtype), dims), site.shape)
+
+
+def moments(x: Tensor, dims: Dims, correction: Any = 0) -> tuple[Tensor, Tensor]:
+    """Variance and mean, in the computing type and with their dimensions kept."""
+    average, squares, _ = reduce_keeping("welford", x, dims)
+    count = count_of(x, dims)
+    if count.value == 0:
+        average = average / 0
+    if count.value is not None and isinstance(correction, int | float):
+        return squares / max(count.value - correction, 0), average
+    return squares / apply(
+        "maximum", full((), count, squares.dtype) - full((), correction, squares.dtype), 0
+    ), average
+
+
+def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
+    def lowering(
+        site: Site, x: Tensor, dims: Dims = None, *, correction: Any = None, keepdim: bool = False
+    ) -> Any:
+        variance, average = (
+            reshape(m, site.shape) for m in moments(x, dims, 1 if correction is None else correction)
+        )
+        spread = apply("sqrt", variance) if root else variance
+        return (spread, average) if with_mean else spread
+
+    return lowering
+
+
+lowers(aten.var.correction)(_spread(False, False))
+lowers(aten.std.correction)(_spread(True, False))
+lowers(aten.var_mean.correction)(_spread(False, True))
+lowers(aten.std_mean.correction)(_spread(True, True))
+
+
+@lowers(aten.cumsum.default)
+def cumsum(site: Site, x: Tensor, dim: int, **kwargs: Any) -> Tensor:
+    return scan("sum", x.to(site.dtype), dim)
+
+
+@lowers(aten.cumprod.default)
+def cumprod(site: Site, x: Tensor, dim: int, **kwargs: Any) -> Tensor:
+    return scan("prod", x.to(site.dtype), dim)

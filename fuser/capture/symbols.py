@@ -1,0 +1,97 @@
+"""From torch's symbolic integers to index expressions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+
+from fuser.ir.index import Expr, Variable, as_expr, maximum, minimum, product, size, total
+from fuser.ir.layout import Indices
+from fuser.ir.program import Sizes, SizeSource
+
+_DIVISIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), Expr.__floordiv__),
+    **dict.fromkeys(("Mod", "PythonMod"), Expr.__mod__),
+}
+
+
+class Symbols:
+    """A size that isn't known when the graph starts, such as the length of `nonzero`, has no expression."""
+
+    def __init__(self, examples: Sequence[Any]) -> None:
+        self.sources: list[SizeSource] = []
+        self.derived: dict[Variable, Callable[[Sizes], int]] = {}
+        self.hints: Sizes = {}
+        self._variables: dict[sympy.Expr, Variable] = {}
+        self._converted: dict[sympy.Expr, Expr | None] = {}
+        found = [
+            (value, position, accessor)
+            for position, example in enumerate(examples)
+            for value, accessor in _integers_of(example)
+            if isinstance(value, torch.SymInt) and not value.node.expr.is_number
+        ]
+        # A backward graph may be given a product of sizes without its factors.
+        for value, position, accessor in sorted(found, key=lambda entry: not entry[0].node.expr.is_Symbol):
+            expr = value.node.expr
+            if expr not in self._variables and not expr.free_symbols <= self._variables.keys():
+                self._variables[expr] = self._new_variable(value)
+                self.sources.append(SizeSource(self._variables[expr], position, accessor))
+
+    def _new_variable(self, value: torch.SymInt) -> Variable:
+        low = value.node.shape_env.bound_sympy(value.node.expr).lower
+        variable = size(f"s{len(self.hints)}", int(low) if isinstance(low, sympy.Integer) else -math.inf)
+        self.hints[variable] = 1024 if value.node.hint is None else int(value.node.hint)
+        return variable
+
+    def convert(self, value: int | torch.SymInt) -> Expr | None:
+        if not isinstance(value, torch.SymInt):
+            return as_expr(value)
+        expr = value.node.expr
+        if expr not in self._converted:
+            self._converted[expr] = self._translate(expr) or self._opaque(value)
+        return self._converted[expr]
+
+    def convert_all(self, values: Iterable[int | torch.SymInt]) -> Indices | None:
+        converted = [self.convert(value) for value in values]
+        return None if None in converted else tuple(expr for expr in converted if expr)
+
+    def _translate(self, expr: sympy.Expr) -> Expr | None:
+        if expr in self._variables:
+            return self._variables[expr].expr
+        if isinstance(expr, sympy.Integer):
+            return as_expr(int(expr))
+        args = [converted for arg in expr.args if (converted := self._translate(arg))]
+        kind = type(expr).__name__
+        if not args or len(args) < len(expr.args):
+            return None
+        if kind in ("Add", "Mul"):
+            return total(args) if kind == "Add" else product(args)
+        if kind in ("Min", "Max"):
+            return reduce(minimum if kind == "Min" else maximum, args)
+        if kind in ("Pow", "PowByNatural") and (args[1].value or 0) > 0:
+            return product(args[:1] * args[1].constant)
+        return _DIVISIONS[kind](*args) if kind in _DIVISIONS and args[1].low > 0 else None
+
+    def _opaque(self, value: torch.SymInt) -> Expr | None:
+        """What index expressions can't say becomes a size of its own, which sympy evaluates."""
+        expr, variables = value.node.expr, self._variables
+        if not expr.free_symbols <= variables.keys():
+            return None
+        variable = self._new_variable(value)
+        self.derived[variable] = lambda sizes: int(
+            expr.subs({s: sizes[variables[s]] for s in expr.free_symbols})
+        )
+        return variable.expr
+
+
+def _integers_of(example: Any) -> list[tuple[Any, str]]:
+    if not isinstance(example, torch.Tensor):
+        return [(example, "")]
+    sizes = [(extent, f".size({dim})") for dim, extent in enumerate(example.shape)]
+    strides = example.stride() if example.layout == torch.strided else ()
+    return sizes + [(stride, f".stride({dim})") for dim, stride in enumerate(strides)]

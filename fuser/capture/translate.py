@@ -1,0 +1,287 @@
+"""From a functional ATen graph to a program.
+
+A known op becomes lazy fusion IR. It reaches memory only if an eager call or the graph's caller needs it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C._dynamo.guards import _reinterpret_tensor
+from torch.utils._pytree import tree_leaves
+
+from fuser.capture import eager_ops
+from fuser.capture import lowerings as _register_lowerings  # noqa: F401
+from fuser.capture.registry import LOWERINGS, Site, Unsupported, aten
+from fuser.capture.symbols import Symbols
+from fuser.ir import ops
+from fuser.ir.dag import in_order
+from fuser.ir.graph import Input, Tensor, full
+from fuser.ir.index import Expr
+from fuser.ir.program import Call, Handle, Program, Slot, Write, slots_in
+
+_SCALAR_DTYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
+
+
+@dataclass(eq=False)
+class Held:
+    """One tensor of the graph: as IR unless kernels can't read it, and as a slot once it is in memory.
+
+    A lazy view has the `base` that owns its storage.
+    """
+
+    example: Any
+    position: int
+    tensor: Tensor | None = None
+    slot: Slot | None = None
+    base: Held | None = None
+
+
+def translate(
+    module: fx.GraphModule, has_kernels: Callable[[torch.device], bool], refused: Collection[fx.Node] = ()
+) -> Program:
+    """The `refused` nodes run in eager, as do ops on devices for which `has_kernels` fails."""
+    return _Translator(module, has_kernels, refused).run()
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+class _Translator:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        has_kernels: Callable[[torch.device], bool],
+        refused: Collection[fx.Node],
+    ) -> None:
+        self.module, self.has_kernels, self.refused = module, has_kernels, refused
+        self.placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        self.symbols = Symbols([_example(node) for node in self.placeholders])
+        examples = tree_leaves([_example(node) for node in module.graph.nodes])
+        self.uses_gpu = any(isinstance(e, torch.Tensor) and e.device.type != "cpu" for e in examples)
+        self.values: dict[fx.Node, Any] = {}  # a Held, an Expr, a Handle, or a list of them
+        self.steps: list[tuple[int, Call | Write]] = []
+        self.origins: dict[Tensor, fx.Node] = {}
+        self.seen: set[Tensor] = set()
+        self.position = 0
+
+    def run(self) -> Program:
+        inputs: list[Slot] = []
+        outputs: list[Any] = []
+        for self.position, node in enumerate(self.module.graph.nodes):
+            if node.op == "placeholder":
+                inputs.append(slot := self._new_slot(_example(node)))
+                self.values[node] = self._integer(_example(node)) or self._held(_example(node), slot)
+            elif node.op == "get_attr":
+                self.values[node] = self._constant(operator.attrgetter(node.target)(self.module))
+            elif node.op == "output":
+                outputs = list(self._in_memory(node.args[0]))
+            else:
+                self.values[node] = self._call(node)
+        steps = _needed([step for _, step in sorted(self.steps, key=lambda entry: entry[0])], outputs)
+        symbols = self.symbols
+        return Program(
+            inputs, list(steps), outputs, symbols.hints, self.origins, symbols.sources, symbols.derived
+        )
+
+    def _integer(self, example: Any) -> Expr | None:
+        return self.symbols.convert(example) if isinstance(example, torch.SymInt) else None
+
+    def _obstacle(self, example: Any) -> str | None:
+        """Why kernels can't touch this tensor."""
+        if (
+            example.dtype not in ops.DTYPES
+            or example.layout != torch.strided
+            or example.is_nested
+            or example.is_neg()
+        ):
+            kind = example.dtype if example.dtype not in ops.DTYPES else "sparse, nested or negated"
+            return f"kernels don't take {kind} tensors"
+        if self.symbols.convert_all((*example.shape, *example.stride())) is None:
+            return "a size depends on data"
+        return None
+
+    def _new_slot(self, example: Any) -> Slot:
+        if not isinstance(example, torch.Tensor) or self._obstacle(example):
+            return Handle()
+        shape, strides = (
+            self.symbols.convert_all(values) or () for values in (example.shape, example.stride())
+        )
+        self.seen.add(buffer := Input(shape, example.dtype, (), strides, example.device))
+        return buffer
+
+    def _held(self, example: Any, slot: Slot) -> Held:
+        return Held(example, self.position, slot if isinstance(slot, Input) else None, slot)
+
+    def _constant(self, value: Any) -> Held:
+        held = self._held(value, self._add_call(lambda: value, (), {}, self._new_slot(value)).result)
+        if held.tensor and value.numel() == 1 and value.device.type == "cpu" and type(value) is torch.Tensor:
+            with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+                held.tensor = full(value.shape, value.item(), value.dtype)
+        return held
+
+    def _add_call(self, function: Any, args: Any, kwargs: Any, result: Slot, **details: Any) -> Call:
+        call = Call(function, tuple(args), dict(kwargs), slots_in((args, kwargs)), result, **details)
+        self.steps.append((self.position, call))
+        return call
+
+    def _in_memory(self, argument: Any) -> Any:
+        """An argument as eager takes it."""
+        if isinstance(argument, fx.Node):
+            return self._in_memory(self.values[argument])
+        if isinstance(argument, list | tuple):
+            return (list if isinstance(argument, list) else tuple)(map(self._in_memory, argument))
+        if isinstance(argument, dict):
+            return {key: self._in_memory(value) for key, value in argument.items()}
+        return self._slot(argument) if isinstance(argument, Held) else argument
+
+    def _slot(self, held: Held) -> Slot:
+        if held.slot is None:
+            held.slot = buffer = self._new_slot(held.example)
+            assert isinstance(buffer, Input) and held.tensor
+            if held.base is None:
+                self.steps.append((held.position, Write(held.tensor, buffer)))
+            else:
+                base = self._slot(held.base)
+                offset = self._view_offset(held.example, held.base)
+                self._add_call(
+                    _reinterpret_tensor,
+                    (base, buffer.shape, buffer.strides, offset),
+                    {},
+                    buffer,
+                    aliases=base,
+                )
+        return held.slot
+
+    def _view_offset(self, example: torch.Tensor, base: Held) -> Expr | None:
+        return self.symbols.convert(example.storage_offset() - base.example.storage_offset())
+
+    def _call(self, node: fx.Node) -> Any:
+        example = _example(node)
+        if integer := self._integer(example):
+            return integer
+        if node.target is operator.getitem and isinstance(parts := self.values[node.args[0]], list):  # type: ignore[index]
+            return parts[node.args[1]]  # type: ignore[index]
+        try:
+            return self._lazily(node, example)
+        except Unsupported as refusal:
+            return self._eagerly(node, example, str(refusal))
+
+    def _lazily(self, node: fx.Node, example: Any) -> Any:
+        in_place = node.target is aten.copy_.default
+        lowering = LOWERINGS.get(aten.copy.default if in_place else node.target)
+        results = list(example) if isinstance(example, list | tuple) else [example]
+        tensors = [result for result in results if isinstance(result, torch.Tensor)]
+        if lowering is None or not tensors:
+            raise Unsupported("fuser has no lowering for it")
+        if node in self.refused:
+            raise Unsupported("its kernel failed to compile")
+        device, is_view = tensors[0].device, eager_ops.is_view(node.target)
+        if obstacle := next(filter(None, map(self._obstacle, tensors)), None):
+            raise Unsupported(obstacle)
+        if not self.has_kernels(device) or self._is_host_scalar(node):
+            raise Unsupported(f"fuser makes no kernels for {device.type} tensors")
+        base = self.values[node.args[0]] if is_view or in_place else None  # type: ignore[index]
+        base = base and (base.base or base)
+        if is_view and any(self._view_offset(tensor, base) is None for tensor in tensors):
+            raise Unsupported("its offset depends on data")
+        if in_place and not (base is self.values[node.args[0]] and node.args[0] in self.placeholders):  # type: ignore[index]
+            raise Unsupported("it overwrites something other than an input")
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: self._operand(arg, node, device))
+        shapes = [self.symbols.convert_all(tensor.shape) or () for tensor in tensors]
+        site = Site(shapes, [t.dtype for t in tensors], fx.map_arg(node.args, _example), device)  # type: ignore[arg-type]
+        made = lowering(site, *args, **kwargs)
+        held: list[Held | None] = []
+        for result, value in zip(results, made if isinstance(example, list | tuple) else [made], strict=True):
+            if result is not None:
+                value = full(self.symbols.convert_all(result.shape) or (), value, result.dtype)
+                self.origins.update(dict.fromkeys(in_order([value], self.seen), node))
+            held.append(
+                None if result is None else Held(result, self.position, value, base=base if is_view else None)
+            )
+        if in_place and held[0] and held[0].tensor:
+            self.steps.append((self.position, Write(held[0].tensor, base.slot, in_place=True)))
+        return held if isinstance(example, list | tuple) else held[0]
+
+    def _operand(self, argument: fx.Node, user: fx.Node, device: torch.device) -> Any:
+        value = self.values[argument]
+        if isinstance(value, list):
+            return [held.tensor for held in value]
+        if not isinstance(value, Held):
+            return value
+        example = value.example
+        if type(example) in _SCALAR_DTYPES:
+            if type(example) is torch.SymInt and torch.Tag.pointwise not in getattr(user.target, "tags", ()):
+                raise Unsupported("a size depends on data")
+            return self._by_value(operator.pos, value, _SCALAR_DTYPES[type(example)], device)
+        if not isinstance(example, torch.Tensor):
+            raise Unsupported("it takes a Python object")
+        if value.tensor is None:
+            raise Unsupported(self._obstacle(example))
+        if example.device == device or not (value.tensor.operands or isinstance(value.tensor, Input)):
+            return value.tensor
+        if example.device.type != "cpu" or example.dim():
+            raise Unsupported("it moves data between devices")
+        return self._by_value(torch.Tensor.item, value, example.dtype, device)
+
+    def _by_value(self, read: Callable, held: Held, dtype: torch.dtype, device: torch.device) -> Tensor:
+        number = Input((), ops.compute_dtype(dtype), (), (), device, by_value=True)
+        self._add_call(read, (self._slot(held),), {}, number)
+        return number.to(dtype)
+
+    def _is_host_scalar(self, node: fx.Node) -> bool:
+        """Arithmetic that prepares a number on the CPU for a GPU's kernels."""
+        examples = tree_leaves([_example(n) for n in (node, *node.all_input_nodes)])
+        return self.uses_gpu and all(
+            e.device.type == "cpu" and not e.dim() for e in examples if isinstance(e, torch.Tensor)
+        )
+
+    def _eagerly(self, node: fx.Node, example: Any, reason: str) -> Any:
+        target, args = node.target, self._in_memory(node.args)
+        examples = tree_leaves([_example(n) for n in (node, *node.all_input_nodes)])
+        devices = {e.device for e in examples if isinstance(e, torch.Tensor)}
+        is_transfer = len(devices) > 1 and target in (
+            aten._to_copy.default,
+            aten.copy.default,
+            aten.copy_.default,
+        )
+        call = self._add_call(
+            target, args, self._in_memory(node.kwargs), self._new_slot(example), origin=node
+        )
+        call.name, call.ordered = eager_ops.name_of(target), eager_ops.has_effect(target)
+        call.mutates = slots_in([args[k] for k in eager_ops.mutated_positions(target) if k < len(args)])
+        if eager_ops.is_library(target) or is_transfer:
+            call.role = "library"
+        elif not (
+            eager_ops.does_no_work(target)
+            or call.name.startswith("aten.sym_")
+            or not devices
+            or self._is_host_scalar(node)
+        ):
+            call.role, call.reason = "fallback", reason
+        if (
+            eager_ops.is_view(target)
+            or call.mutates
+            or (target is operator.getitem and eager_ops.is_view(node.args[0].target))
+        ):
+            call.aliases = call.reads[0]
+        return self._held(example, call.result)
+
+
+def _needed(steps: list[Call | Write], outputs: list[Any]) -> list[Call | Write]:
+    live: set[Any] = set(slots_in(outputs))
+    kept, visited = [], set[Tensor]()
+    for step in reversed(steps):
+        if isinstance(step, Write) and (step.in_place or step.buffer in live):
+            live.update(in_order([step.tensor], visited))
+            kept.append(step)
+        elif isinstance(step, Call) and (step.ordered or step.result in live):
+            live.update(step.reads)
+            kept.append(step)
+    return kept[::-1]

@@ -1,0 +1,236 @@
+"""Prints a kernel as CUDA C++."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from fuser.codegen.cuda_scalars import TYPES, literal, operation, unwrapped
+from fuser.codegen.device_library import helpers_for
+from fuser.errors import ScheduleError
+from fuser.gpu import KIB, VECTOR_BYTES
+from fuser.ir.index import ONE, Atom, Binary, Expr, is_nonnegative, product
+from fuser.ir.mask import ALWAYS, Mask
+from fuser.lower import kernel_ir as ir
+from fuser.lower.kernel_ir import Buffer, HostValue, Kernel, Scalar, Statement
+from fuser.lower.parameters import divides_by_multiplying
+from fuser.schedule.stage import CLUSTER, THREADS
+
+MAX_STATIC_SHARED = 48 * KIB
+
+
+def print_cuda(kernel: Kernel, static_shared: bool = False) -> tuple[str, str]:
+    """The kernel's name, which ends in a hash of its text, and its source."""
+    printer = _Printer(kernel)
+    body, head = printer.body(static_shared), printer.head()
+    name = f"{kernel.label}_{hashlib.sha256(f'{head}{body}'.encode()).hexdigest()[:8]}"
+    code = f"{head[0]} {name}(\n    {head[1]}) {{\n{body}\n}}\n"
+    index = TYPES[kernel.index_dtype]
+    typedefs = f"typedef {index} index_t;\ntypedef unsigned {index} uindex_t;"
+    return name, "\n\n".join([typedefs, *helpers_for(code), code])
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.lines: list[str] = []
+        self.host = {value: variable.name for variable, value in kernel.scalars.items()}
+        self.names: ChainMap[Atom, str] = ChainMap({a: a.name for a in kernel.dimensions.values()})
+        self.temporaries = 0
+        nodes = list(ir.walk(*kernel.body))
+        self.writes = Counter(n.buffer for n in nodes if isinstance(n, ir.Write))
+        self.writes.update(n.target for n in nodes if isinstance(n, ir.Copy))
+
+    def head(self) -> tuple[str, str]:
+        parameters = [self._parameter(buffer) for buffer in self.kernel.buffers]
+        parameters += [f"index_t {variable}" for variable in self.kernel.scalars]
+        threads = product(self.kernel.extent(name) for name in THREADS).value or 1024
+        return f'extern "C" __global__ void __launch_bounds__({threads})', ",\n    ".join(parameters)
+
+    def _parameter(self, buffer: Buffer) -> str:
+        element = TYPES[buffer.dtype]
+        if buffer.memory == "parameter":
+            return f"{element} {buffer.name}"
+        if buffer not in self.writes and not buffer.zeroed:
+            return f"const {element}* __restrict__ {buffer.name}"
+        # Memory that other threads write mustn't look private to the compiler.
+        is_private = buffer.argument is not None and not buffer.contended
+        return f"{element}* {'__restrict__ ' * is_private}{buffer.name}"
+
+    def body(self, static_shared: bool) -> str:
+        with self._scope():
+            if self.kernel.shared:
+                self._line(self._workspace(static_shared))
+            for name, dimension in self.kernel.dimensions.items():
+                if dimension.extent != ONE:
+                    self._line(f"const index_t {dimension} = {self._builtin(name)};")
+            self._statements(self.kernel.body)
+        return "\n".join(self.lines)
+
+    def _workspace(self, is_static: bool) -> str:
+        size = self.kernel.shared_bytes
+        if is_static and size.high > MAX_STATIC_SHARED:
+            raise ScheduleError(
+                f"static shared memory takes a constant up to {MAX_STATIC_SHARED} bytes, not {size}"
+            )
+        alignment = max(VECTOR_BYTES, *(buffer.alignment for buffer in self.kernel.shared))
+        declaration = f"__shared__ __align__({alignment}) unsigned char workspace"
+        return f"{declaration}[{size}];" if is_static else f"extern {declaration}[];"
+
+    def _builtin(self, dimension: str) -> str:
+        cluster = self.kernel.extent(CLUSTER)
+        if dimension == CLUSTER or (dimension == "block.x" and cluster != ONE):
+            return f"blockIdx.x {'%' if dimension == CLUSTER else '/'} {self._index(cluster)}"
+        return dimension.replace(".", "Idx.")
+
+    def _line(self, text: str) -> None:
+        self.lines.append("  " * (len(self.names.maps) - 1) + text)
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        self.names = self.names.new_child()
+        yield
+        self.names = self.names.parents
+
+    def _block(self, opening: str, body: Sequence[Statement], closing: str | None = "}") -> None:
+        self._line(f"{opening} {{")
+        with self._scope():
+            self._statements(body)
+        if closing:
+            self._line(closing)
+
+    def _statements(self, body: Sequence[Statement]) -> None:
+        postponed: set[Buffer] = set()  # scalars that are declared where they get their one value
+        assigned = {s.buffer for s in body if isinstance(s, ir.Write) and s.mask == ALWAYS}
+        for statement in body:
+            match statement:
+                case ir.Declare(buffer=x) if _is_scalar(x) and x in assigned and self.writes[x] == 1:
+                    postponed.add(x)
+                case ir.Write(buffer=x) if x in postponed:
+                    self._line(
+                        f"const {TYPES[x.dtype]} {x.name} = {unwrapped(self._scalar(statement.value))};"
+                    )
+                case _:
+                    self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        match statement:
+            case ir.Declare():
+                self._declare(statement.buffer)
+            case ir.Write():
+                place, value = (
+                    self._element(statement.buffer, statement.index),
+                    unwrapped(self._scalar(statement.value)),
+                )
+                text = f"atomic_add(&{place}, {value});" if statement.atomic_add else f"{place} = {value};"
+                self._line(text if statement.mask == ALWAYS else f"if ({self._mask(statement.mask)}) {text}")
+            case ir.Copy():
+                target = self._element(statement.target, statement.target_index)
+                source = self._element(statement.source, statement.source_index)
+                present = "" if statement.mask == ALWAYS else f", {self._mask(statement.mask)}"
+                self._line(f"copy_vector<{statement.width}>(&{target}, &{source}{present});")
+            case ir.Bind():
+                self._line(
+                    f"const index_t {statement.variable} = {unwrapped(self._scalar(statement.value))};"
+                )
+                self.names[statement.variable] = statement.variable.name
+            case ir.Loop():
+                # The prefix keeps an axis's name, which may be a user's, apart from C++'s words.
+                name, extent = f"i_{statement.axis}", self._index(statement.axis.extent)
+                self.names[statement.axis] = name
+                self._line("#pragma unroll" if statement.kind == "unroll" else "#pragma unroll 1")
+                self._block(f"for (index_t {name} = 0; {name} < {extent}; ++{name})", statement.body)
+            case ir.If():
+                self._block(
+                    f"if ({self._mask(statement.mask)})", statement.body, None if statement.otherwise else "}"
+                )
+                if statement.otherwise:
+                    self._block("} else", statement.otherwise)
+            case ir.Barrier():
+                self._line("sync_cluster();" if statement.scope == CLUSTER else "__syncthreads();")
+            case ir.HandOver():
+                counter = self._element(statement.counters, statement.index)
+                self._line(f"if (!is_last_to_arrive(&{counter}, {self._index(statement.count)})) return;")
+
+    def _declare(self, buffer: Buffer) -> None:
+        element = TYPES[buffer.dtype]
+        if buffer.memory == "shared":
+            self._line(f"{element}* {buffer.name} = ({element}*)(workspace + {self._index(buffer.offset)});")
+        elif _is_scalar(buffer):
+            self._line(f"{element} {buffer.name};")
+        elif buffer.memory == "local":
+            aligned = f"__align__({buffer.alignment}) " * (buffer.alignment > buffer.dtype.itemsize)
+            self._line(f"{aligned}{element} {buffer.name}[{max(buffer.size.high, 1)}];")
+
+    def _element(self, buffer: Buffer, index: Expr) -> str:
+        return buffer.name if _is_scalar(buffer) else f"{buffer.name}[{self._index(index)}]"
+
+    def _scalar(self, scalar: Scalar) -> str:
+        match scalar:
+            case ir.Literal():
+                return literal(scalar.value, scalar.dtype)
+            case ir.IndexValue():
+                return f"({TYPES[scalar.dtype]})({self._index(scalar.index)})"
+            case ir.Test():
+                return f"({self._mask(scalar.mask)})"
+            case ir.Read():
+                text = self._element(scalar.buffer, scalar.index)
+                if scalar.peer is not None:
+                    text = f"(*in_peer(&{text}, {self._index(scalar.peer)}))"
+                return (
+                    text
+                    if scalar.mask == ALWAYS
+                    else f"({self._mask(scalar.mask)} ? {text} : {literal(0, scalar.dtype)})"
+                )
+            case ir.Call():
+                return operation(
+                    scalar.op, [self._scalar(arg) for arg in scalar.args], scalar.args[0].dtype, scalar.dtype
+                )
+        raise AssertionError(f"can't print {scalar}")
+
+    def _mask(self, mask: Mask) -> str:
+        return mask.format(self._index)
+
+    def _index(self, index: Expr) -> str:
+        return index.format(self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        """A division gets a line and a name of its own, the first time that a scope needs it."""
+        if atom.is_size:
+            return self.host[HostValue(atom.expr)]
+        if atom not in self.names:
+            assert isinstance(atom, Binary), f"axis {atom} is used outside its loop"
+            text = self._binary(atom)
+            self.temporaries += 1
+            self.names[atom] = f"at{self.temporaries}"
+            self._line(f"const index_t {self.names[atom]} = {text};")
+        return self.names[atom]
+
+    def _binary(self, atom: Binary) -> str:
+        left, right = self._index(atom.left), self._index(atom.right)
+        if atom.kind in ("min", "max"):
+            return f"{atom.kind}imum<index_t>({left}, {right})"
+        if divides_by_multiplying(atom):
+            multiplier, shift = (self.host[HostValue(atom.right, role)] for role in ("multiplier", "shift"))
+            quotient = f"multiply_to_divide({left}, {multiplier}, {shift})"
+        elif is_nonnegative(atom.left):
+            return f"{'divide' if atom.kind == '//' else 'modulo'}({left}, {right})"
+        else:
+            quotient = f"floor_divide({left}, {right})"
+        return quotient if atom.kind == "//" else f"{left} - {quotient} * ({right})"
+
+
+def _is_scalar(buffer: Buffer) -> bool:
+    return buffer.memory == "parameter" or (buffer.memory == "local" and buffer.size == ONE)
+
+
+def divider(divisor: int, index_dtype: torch.dtype) -> tuple[int, int]:
+    """The multiplier and shift of `multiply_to_divide` (Granlund and Montgomery, 1994), as signed numbers."""
+    bits, divisor = 8 * index_dtype.itemsize, max(divisor, 1)
+    shift = (divisor - 1).bit_length()
+    multiplier = (((1 << shift) - divisor) << bits) // divisor + 1
+    return multiplier - (multiplier >> (bits - 1) << bits), shift

@@ -1,0 +1,49 @@
+"""Prints kernel IR as it is, for dumps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fuser.ir.mask import ALWAYS
+from fuser.ir.ops import dtype_name
+from fuser.lower import kernel_ir as ir
+
+
+def listing(kernel: ir.Kernel) -> str:
+    launch = ", ".join(f"{a} < {a.extent}" for a in kernel.dimensions.values() if a.extent.value != 1)
+    return "\n".join([f"{kernel.label}: {launch}", *_lines(kernel.body, "  ")])
+
+
+def _lines(body: Sequence[ir.Statement], indent: str) -> Iterator[str]:
+    for statement in body:
+        if isinstance(statement, ir.Loop):
+            yield f"{indent}for {statement.axis} < {statement.axis.extent}, {statement.kind}:"
+            yield from _lines(statement.body, indent + "  ")
+        elif isinstance(statement, ir.If):
+            for heading, branch in (
+                (f"if {statement.mask}:", statement.body),
+                ("else:", statement.otherwise),
+            ):
+                yield from [indent + heading] * bool(branch)
+                yield from _lines(branch, indent + "  ")
+        else:
+            yield indent + _text(statement)
+
+
+def _text(node: Any) -> str:
+    match node:
+        case ir.Declare(buffer=x):
+            place = f" at byte {x.offset}" * (x.memory == "shared")
+            return f"{x.memory} {x.name}: {dtype_name(x.dtype)}[{x.size}]{place}"
+        case ir.Read() | ir.Write():
+            value = f" {'+' * node.atomic_add}= {_text(node.value)}" if isinstance(node, ir.Write) else ""
+            return f"{node.buffer.name}[{node.index}]{value}" + f" if {node.mask}" * (node.mask != ALWAYS)
+        case ir.Call():
+            return f"{node.op}({', '.join(map(_text, node.args))})"
+        case ir.Literal():
+            return repr(node.value)
+        case ir.Node():
+            parts = (_text(part) for name, part in node.parts().items() if name != "dtype")
+            return f"{type(node).__name__.lower()}({', '.join(parts)})"
+    return node.name if isinstance(node, ir.Buffer) else str(node)

@@ -1,0 +1,78 @@
+"""`fuser.explain`: what a function compiles to, without a GPU and without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fuser.backend import CompiledGraph
+from fuser.capture.rehearsal import graphs_of
+from fuser.gpu import Gpu
+from fuser.ir.program import Call
+from fuser.options import resolve_options
+from fuser.profile import Fallback
+from fuser.report import KernelReport, Report
+from fuser.runtime.executor import SegmentsFailed
+from fuser.runtime.generator import CudaGenerator
+from fuser.runtime.kernel_cache import SizedVariant
+from fuser.runtime.sim_target import SimTarget
+from fuser.runtime.tensors import alignments
+
+
+def explain(
+    fn: Callable[..., Any], *args: Any, arch: str | Gpu | None = None, backward: bool = False, **options: Any
+) -> Report:
+    """Compile `fn(*args)` for `arch` (by default FUSER_ARCH, or sm_90). Tensors may be on any device, or meta.
+
+    With `backward`, floating-point arguments count as needing gradients, and backward kernels are listed too.
+    """
+    dynamic = bool(options.pop("dynamic", False))
+    settled = resolve_options({**options, "arch": arch})
+    generator = CudaGenerator(SimTarget(settled), settled)
+    report = Report(settled.gpu.arch)
+    for phase, module in graphs_of(fn, args, backward, dynamic):
+        if backward or phase == "forward":
+            _add_graph(report, CompiledGraph(module, phase, lambda device: generator, settled))
+    return report
+
+
+def _variants(graph: CompiledGraph) -> list[SizedVariant]:
+    examples = [node.meta.get("val") for node in graph.module.graph.nodes if node.op == "placeholder"]
+    while True:
+        program = graph.executor.program
+        starts = {
+            slot: alignments(example.storage_offset() * example.element_size())[0]
+            for slot, example in zip(program.inputs, examples)
+            if isinstance(example, torch.Tensor) and isinstance(example.storage_offset(), int)
+        }
+        try:
+            return graph.executor.variants(program.hints, starts)
+        except SegmentsFailed as failure:
+            graph.give_up(graph.executor, failure)
+
+
+def _add_graph(report: Report, graph: CompiledGraph) -> None:
+    for sized in _variants(graph):
+        for binary, spec in zip(sized.variant.binaries, sized.specs()):
+            report.kernels.append(
+                KernelReport(
+                    name=binary.name,
+                    phase=graph.phase,
+                    scheduler=sized.variant.scheduler,
+                    source=binary.source,
+                    ptx=binary.ptx,
+                    cubin=binary.cubin,
+                    grid=spec.grid,
+                    block=spec.block,
+                    shared_bytes=spec.shared_bytes,
+                    registers=binary.registers,
+                    spill_bytes=binary.spill_bytes,
+                )
+            )
+    for step in graph.executor.program.steps:
+        if isinstance(step, Call) and step.role == "library":
+            report.library_calls.append(step.name)
+        elif isinstance(step, Call) and step.role == "fallback":
+            report.fallbacks.append(Fallback(step.name, step.reason))

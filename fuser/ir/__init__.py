@@ -1,0 +1,1 @@
+"""The fusion IR: index expressions, the tensor graph, and the values of one kernel."""

@@ -1,0 +1,42 @@
+"""Offsets as mixed-radix numbers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fuser.ir.index import ONE, Atom, Axis, Binary, Expr, Variable, by_index, divides
+
+
+class Digit(NamedTuple):
+    """`axis // unit % base`, which moves the offset by `stride`."""
+
+    axis: Axis
+    unit: Expr
+    base: Expr
+    stride: Expr
+
+
+def as_digit(atom: Atom | None, stride: Expr) -> Digit | None:
+    base, unit = None, ONE
+    if isinstance(atom, Binary) and atom.kind == "%":
+        atom, base = atom.left.atom, atom.right
+    if isinstance(atom, Binary) and atom.kind == "//":
+        atom, unit = atom.left.atom, atom.right
+    if not isinstance(atom, Variable) or not divides(unit * (base or 1), atom.extent):
+        return None
+    return Digit(atom, unit, base or atom.extent // unit, stride)
+
+
+def digits_of(offset: Expr, numel: Expr) -> list[Digit] | None:
+    """The digits of an offset, if they run through each of `numel` elements exactly once."""
+    by_stride = {}
+    for monomial, stride in by_index(offset).items():
+        digit = as_digit(monomial[0], stride) if len(monomial) == 1 else None
+        if digit is None or stride in by_stride:
+            return None
+        by_stride[stride] = digit
+    digits, reach = [], ONE
+    while reach in by_stride:
+        digits.append(by_stride.pop(reach))
+        reach *= digits[-1].base
+    return digits if reach == numel and not by_stride else None

@@ -1,0 +1,262 @@
+"""The work of one kernel: a DAG of scalar values over named axes.
+
+Values that share an axis are indexed alike along it, and a value that lacks an axis is broadcast along it.
+Index maps appear only where memory is touched, in Load and Store.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from fuser.ir import ops
+from fuser.ir.dag import in_order
+from fuser.ir.index import Axis, Expr, Variable, resized
+from fuser.ir.mask import Mask
+from fuser.ir.ops import Number
+
+V = TypeVar("V", bound="Value")
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A tensor that the kernel is given. `span` counts the elements from its first to its last.
+
+    A `fresh` one holds nothing before the launch. One passed `by_value` is a number on the host.
+    """
+
+    name: str
+    dtype: torch.dtype
+    span: Expr
+    fresh: bool = False
+    by_value: bool = False
+    alignment: int = 16  # bytes
+
+    @property
+    def rank(self) -> tuple[bool, int, str]:
+        """Orders parameters: in0, in1, ... in10, out0."""
+        return self.name.startswith("out"), len(self.name), self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    dtype: torch.dtype
+    operands: tuple[Value, ...]
+    axes: frozenset[Axis] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        axes = frozenset().union(*(operand.axes for operand in self.operands))
+        for attribute in self.attributes().values():
+            if isinstance(attribute, Expr | Mask):
+                axes |= attribute.axes
+        object.__setattr__(self, "axes", self._own_axes(axes - self.lookups.keys()))
+
+    def _own_axes(self, mentioned: frozenset[Axis]) -> frozenset[Axis]:
+        return mentioned
+
+    @property
+    def lookups(self) -> dict[Axis, int]:
+        """The axes whose values are data, each with the position of the operand that gives it."""
+        return {operand.axis: k for k, operand in enumerate(self.operands) if isinstance(operand, Check)}
+
+    def attributes(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self)[3:]}
+
+    def signature(self, name: Callable[[Value], Any]) -> tuple:
+        # By repr, so that 0.0 differs from -0.0 and NaN equals itself.
+        attributes = [repr(a) if isinstance(a, float) else a for a in self.attributes().values()]
+        return (type(self), self.dtype, *map(name, self.operands), *attributes)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Value):
+    value: Number
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Value):
+    index: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Condition(Value):
+    mask: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Value):
+    op: str
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Value):
+    """The first operand as a value of `axis`. Where the mask holds, one out of range is a device assert."""
+
+    axis: Axis
+    wraps: bool
+    mask: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Value):
+    """Zero where the mask fails."""
+
+    argument: Argument
+    index: Expr
+    mask: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Value):
+    """Writes the first operand, after every load of the same argument."""
+
+    argument: Argument
+    index: Expr
+    mask: Mask
+    domain: tuple[Axis, ...]
+    accumulate: bool = False
+
+    def _own_axes(self, mentioned: frozenset[Axis]) -> frozenset[Axis]:
+        return mentioned | set(self.domain)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction(Value):
+    """Read through Part."""
+
+    kind: str
+    over: tuple[Axis, ...]
+
+    def _own_axes(self, mentioned: frozenset[Axis]) -> frozenset[Axis]:
+        return mentioned - set(self.over)
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Value):
+    part: int
+
+
+@dataclass(frozen=True, eq=False)
+class Running(Value):
+    """An inclusive scan."""
+
+    kind: str
+    along: Axis
+
+    def _own_axes(self, mentioned: frozenset[Axis]) -> frozenset[Axis]:
+        return mentioned | {self.along}
+
+
+class ValueBuilder:
+    """Makes values, each distinct one once."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple, Any] = {}
+
+    def add(self, value: V) -> V:
+        return self._made.setdefault(value.signature(id), value)
+
+    def constant(self, value: Number, dtype: torch.dtype) -> Value:
+        return self.add(Constant(dtype, (), value))
+
+    def apply(self, op: str, *operands: Value, dtype: torch.dtype | None = None) -> Value:
+        dtype = dtype or operands[-1].dtype
+        first = operands[0]
+        if op == "copy" or (op == "where" and operands[1] is operands[2]):
+            return operands[-1]
+        if op == "cast" and isinstance(first, Constant) and abs(first.value) < 2**24:
+            return self.constant(ops.convert(first.value, dtype), dtype)
+        if op == "cast" and isinstance(first, Apply) and first.op == "cast":
+            source = first.operands[0]
+            if source.dtype == dtype and dtype in ops.NARROW_FLOATS:  # widening lost nothing
+                return source
+        return self.add(Apply(dtype, operands, op))
+
+    def reduce(self, kind: str, over: tuple[Axis, ...], *operands: Value) -> list[Value]:
+        reduction = self.add(Reduction(operands[0].dtype, operands, kind, over))
+        dtypes = ops.part_dtypes(kind, [operand.dtype for operand in operands])
+        return [self.add(Part(dtype, (reduction,), k)) for k, dtype in enumerate(dtypes)]
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    """`axes` lists every axis, outermost first. A kernel takes `arguments` in this order."""
+
+    axes: tuple[Axis, ...]
+    arguments: tuple[Argument, ...]
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return in_order(list[Value](self.stores))
+
+    @cached_property
+    def structure(self) -> tuple:
+        """Equal for two fusions that compute the same from their arguments."""
+        numbers = {value: k for k, value in enumerate(self.values)}
+        return (self.axes, self.arguments, *(value.signature(numbers.get) for value in self.values))
+
+    @cached_property
+    def accesses(self) -> list[Load | Store]:
+        return [v for v in self.values if isinstance(v, Load | Store) and not v.argument.by_value]
+
+    @cached_property
+    def expressions(self) -> list[Expr]:
+        """Every index expression in it."""
+        found = [a.extent for a in self.axes]
+        for value in self.values:
+            for attribute in value.attributes().values():
+                if isinstance(attribute, Expr | Mask):
+                    found += attribute.bounds if isinstance(attribute, Mask) else [attribute]
+            if isinstance(value, Check):
+                found.append(value.axis.extent)
+        return list(dict.fromkeys(found))
+
+    def rewrite(self, rule: Callable[[ValueBuilder, Value, Value], Value | None]) -> Fusion:
+        """Rebuild from the inputs on. The rule sees a value as it was and on its new operands."""
+        builder = ValueBuilder()
+        new: dict[Value, Any] = {}
+        for value in self.values:
+            rebuilt = builder.add(replace(value, operands=tuple(new[o] for o in value.operands)))
+            new[value] = rule(builder, value, rebuilt) or rebuilt
+        return replace(self, stores=tuple(new[store] for store in self.stores))
+
+    def specialized(self, sizes: Mapping[Variable, Expr], alignments: Sequence[int]) -> Fusion:
+        """With these expressions for its sizes, and this alignment for each argument."""
+        arguments = {
+            argument: replace(argument, span=argument.span.substitute(sizes), alignment=alignment)
+            for argument, alignment in zip(self.arguments, alignments, strict=True)
+        }
+
+        def convert(attribute: Any) -> Any:
+            if isinstance(attribute, Expr | Mask):
+                return attribute.substitute(sizes)
+            if isinstance(attribute, Argument):
+                return arguments[attribute]
+            if isinstance(attribute, tuple):
+                return tuple(map(convert, attribute))
+            return resized(attribute, sizes) if isinstance(attribute, Variable) else attribute
+
+        new: dict[Value, Any] = {}
+        for value in self.values:
+            attributes = {name: convert(attribute) for name, attribute in value.attributes().items()}
+            new[value] = replace(value, operands=tuple(new[o] for o in value.operands), **attributes)
+        stores = tuple(new[store] for store in self.stores)
+        return Fusion(convert(self.axes), convert(self.arguments), stores)
+
+    def __str__(self) -> str:
+        names = {value: f"v{k}" for k, value in enumerate(self.values)}
+        lines = ["axes " + ", ".join(f"{a} < {a.extent}" for a in self.axes)]
+        for value, name in names.items():
+            own = ", ".join(a.name for a in self.axes if a in value.axes)
+            details = [names[operand] for operand in value.operands]
+            for key, attribute in value.attributes().items():
+                if attribute is not False and attribute != Mask() and key != "domain":
+                    details.append(f"{key}={getattr(attribute, 'name', attribute)}")
+            kind = type(value).__name__.lower()
+            lines.append(f"{name}[{own}]: {ops.dtype_name(value.dtype)} = {kind}({', '.join(details)})")
+        return "\n".join(lines)

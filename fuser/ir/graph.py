@@ -1,0 +1,305 @@
+"""The tensor graph: an immutable DAG with a handful of node kinds.
+
+Operands of a pointwise node have its own shape. All index arithmetic sits in Relayout, Gather and Scatter,
+whose maps are written in the axes that `layout.axes_of` gives for the node's shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuser.errors import ScheduleError
+from fuser.ir import ops
+from fuser.ir.index import ONE, ZERO, Axis, Expr, IntLike, axis, product
+from fuser.ir.layout import Indices, as_indices, flatten, identity
+from fuser.ir.mask import ALWAYS, Mask
+from fuser.ir.ops import Number
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """A node. Python's arithmetic operators broadcast as torch's do, but never promote types."""
+
+    shape: Indices
+    dtype: torch.dtype
+    operands: tuple[Tensor, ...]
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Expr:
+        return product(self.shape)
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        if dtype == self.dtype:
+            return self
+        wide = (
+            Pointwise(self.shape, torch.float32, (self,), "cast") if self.dtype in ops.NARROW_FLOATS else self
+        )
+        if dtype in ops.NARROW_FLOATS:  # eager, too, narrows by way of float32
+            wide = wide.to(torch.float32)
+        return wide if wide.dtype == dtype else Pointwise(self.shape, dtype, (wide,), "cast")
+
+    def __add__(self, other: Operand) -> Tensor:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Tensor:
+        return apply("neg", self)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return apply("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return apply("ge", self, other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Tensor:
+        return apply("not", self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        return f"{ops.dtype_name(self.dtype)}{list(self.shape)}"
+
+
+Operand = Tensor | Number | Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Tensor):
+    """A tensor in memory, or with `by_value` a number that the host passes to the kernel."""
+
+    strides: Indices
+    device: torch.device = CPU
+    by_value: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Full(Tensor):
+    value: Number
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Iota(Tensor):
+    """An index expression as data."""
+
+    index: Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pointwise(Tensor):
+    op: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Tensor):
+    """One part of a reduction over `dims`, which the result lacks."""
+
+    kind: str
+    dims: tuple[int, ...]
+    part: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Tensor):
+    """An inclusive running sum, product, minimum or maximum."""
+
+    kind: str
+    dim: int
+
+
+@dataclass(frozen=True)
+class IndexMap:
+    indices: Indices
+    mask: Mask = ALWAYS
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Where a relayout reads one operand. `write` is the inverse, if no element is read twice."""
+
+    read: IndexMap
+    write: IndexMap | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Relayout(Tensor):
+    """Each element is a copy from the one operand whose piece covers it."""
+
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An axis whose value comes from an index tensor. With `wraps`, negative values count from the end."""
+
+    axis: Axis
+    wraps: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Tensor):
+    """Reads the first operand at `indices`. The other operands give the values of `lookups`."""
+
+    indices: Indices
+    lookups: tuple[Lookup, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Tensor):
+    """The first operand, with the second written or added at `indices`, which are in the second's axes.
+
+    The other operands give the values of `lookups`.
+    """
+
+    indices: Indices
+    lookups: tuple[Lookup, ...]
+    accumulate: bool
+
+
+def full(shape: Iterable[IntLike], value: Operand, dtype: torch.dtype) -> Tensor:
+    if isinstance(value, Tensor):
+        return expand(value.to(dtype), shape)
+    if isinstance(value, Expr):
+        if value.value is None:
+            return iota(shape, value).to(dtype)
+        value = value.value
+    return Full(as_indices(shape), dtype, (), ops.convert(value, dtype))
+
+
+def iota(shape: Iterable[IntLike], index: Expr, dtype: torch.dtype = torch.int64) -> Tensor:
+    return Iota(as_indices(shape), dtype, (), index)
+
+
+def relayout(
+    source: Tensor, shape: Iterable[IntLike], read: Indices, write: IndexMap | None = None
+) -> Tensor:
+    return Relayout(as_indices(shape), source.dtype, (source,), (Piece(IndexMap(read), write),))
+
+
+def expand(source: Tensor, shape: Iterable[IntLike]) -> Tensor:
+    shape = as_indices(shape)
+    if shape == source.shape:
+        return source
+    added = len(shape) - source.rank
+    # Symbolic extents that are written differently may be equal by a guard, so only constants can clash.
+    pairs = [(old.value, new.value) for old, new in zip(source.shape, shape[added:])]
+    if added < 0 or any(None not in (old, new) and old not in (1, new) for old, new in pairs):
+        raise ScheduleError(f"can't broadcast shape {list(source.shape)} to {list(shape)}")
+    read = tuple(ZERO if extent == ONE else i for extent, i in zip(source.shape, identity(shape)[added:]))
+    stretches = any(old == ONE != new for old, new in zip((ONE,) * added + source.shape, shape))
+    inverse = None if stretches else IndexMap((ZERO,) * added + identity(source.shape))
+    return relayout(source, shape, read, inverse)
+
+
+def broadcast_shape(shapes: Iterable[Indices]) -> Indices:
+    result: list[Expr] = []
+    for shape in shapes:
+        result[:0] = [ONE] * (len(shape) - len(result))
+        for dim in range(-len(shape), 0):
+            if result[dim] == ONE:
+                result[dim] = shape[dim]
+    return tuple(result)
+
+
+def _aligned(operands: Sequence[Operand], shape: Indices, what: str) -> tuple[Tensor, ...]:
+    """The operands in one shape and one computing type. Numbers take the tensors' type."""
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Tensor)}
+    if len(dtypes) != 1:
+        raise ScheduleError(f"{what} needs tensors of one dtype, and got {sorted(map(str, dtypes))}")
+    wide = ops.compute_dtype(dtypes.pop())
+    return tuple(full(shape, operand, wide) for operand in operands)
+
+
+def apply(op: str, *operands: Operand) -> Tensor:
+    """A scalar operation on each element. A narrow float computes in float32 and rounds, as in eager."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    shape = broadcast_shape(tensor.shape for tensor in tensors)
+    aligned, dtype = _aligned(operands, shape, op), tensors[0].dtype
+    if op in ops.COMPARISONS:
+        return Pointwise(shape, torch.bool, aligned, op)
+    if op not in (*ops.ARITHMETIC, *(ops.FLOAT_ONLY if dtype.is_floating_point else ops.INTEGER_ONLY)):
+        raise ScheduleError(f"there is no operation {op!r} on {dtype}")
+    return Pointwise(shape, aligned[0].dtype, aligned, op).to(dtype)
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    tensors = [operand for operand in (a, b) if isinstance(operand, Tensor)]
+    shape = broadcast_shape(tensor.shape for tensor in (condition, *tensors))
+    sides = _aligned((a, b), shape, "where")
+    chosen = Pointwise(shape, sides[0].dtype, (full(shape, condition, torch.bool), *sides), "where")
+    return chosen.to(tensors[0].dtype)
+
+
+def bitcast(source: Tensor, dtype: torch.dtype) -> Tensor:
+    return Pointwise(source.shape, dtype, (source,), "bitcast")
+
+
+def copy(source: Tensor) -> Tensor:
+    return Pointwise(source.shape, source.dtype, (source,), "copy")
+
+
+def reduce(kind: str, source: Tensor, dims: Iterable[int]) -> tuple[Tensor, ...]:
+    """Every part of a reduction, in the source's computing type."""
+    dims = tuple(sorted({dim % source.rank for dim in dims})) if source.rank else ()
+    operands = [source.to(ops.compute_dtype(source.dtype))]
+    reduced = [source.shape[dim] for dim in dims]
+    if kind in ("argmin", "argmax"):
+        position = flatten([identity(source.shape)[dim] for dim in dims], reduced)
+        operands.append(iota(source.shape, position, torch.int32 if position.high < 2**31 else torch.int64))
+    shape = tuple(extent for dim, extent in enumerate(source.shape) if dim not in dims)
+    dtypes = ops.part_dtypes(kind, [operand.dtype for operand in operands])
+    if product(reduced) == ZERO:
+        return tuple(full(shape, int(kind == "prod"), dtype) for dtype in dtypes)
+    if product(reduced) == ONE:
+        kept = iter(identity(shape))
+        read = tuple(ZERO if dim in dims else next(kept) for dim in range(source.rank))
+        parts = [relayout(operand, shape, read) for operand in operands]
+        return (
+            (parts[0], parts[0] - parts[0], full(shape, 1, dtypes[0])) if kind == "welford" else tuple(parts)
+        )
+    return tuple(Reduce(shape, dtype, tuple(operands), kind, dims, k) for k, dtype in enumerate(dtypes))
+
+
+def scan(kind: str, source: Tensor, dim: int) -> Tensor:
+    if not source.rank or source.shape[dim].high <= 1:
+        return source
+    wide = source.to(ops.compute_dtype(source.dtype))
+    return Scan(source.shape, wide.dtype, (wide,), kind, dim % source.rank).to(source.dtype)
+
+
+def lookup(number: int, extent: Expr, wraps: bool = False) -> Lookup:
+    return Lookup(axis(f"lookup{number}", extent), wraps)

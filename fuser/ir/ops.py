@@ -1,0 +1,62 @@
+"""The scalar operations and reductions that every target implements."""
+
+from __future__ import annotations
+
+import torch
+
+Number = bool | int | float
+
+FLOATS = (torch.float32, torch.float64)
+# These are only stored and cast. Arithmetic on them happens in float32.
+NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = (torch.bool, *INTEGERS, *NARROW_FLOATS, *FLOATS)
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# `minimum` and `maximum` return NaN if either side is NaN.
+ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "minimum", "maximum")
+# `quotient` and `remainder` truncate, as in C. Shifts past the width give what eager gives.
+INTEGER_ONLY = ("quotient", "remainder", "and", "or", "xor", "not", "shift_left", "shift_right")
+FLOAT_ONLY = (
+    *("div", "fma", "fmod", "sqrt", "rsqrt", "floor", "ceil", "trunc", "round", "copysign", "nextafter"),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "hypot", "erf", "erfc", "erfinv"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+# Besides these: `where`; `copy`, which gives its first operand; `cast` and `bitcast` to any type; and `philox(key, counter, word)`,
+# one int32 word of Philox4x32-10 under an int64 key and counter.
+
+# How many values a reduction carries: argmin and argmax (extreme, position), welford (mean, sum of squared
+# deviations, count) and softmax (maximum, sum of exp(x - maximum)).
+REDUCTION_PARTS = {
+    "sum": 1,
+    "prod": 1,
+    "min": 1,
+    "max": 1,
+    "argmin": 2,
+    "argmax": 2,
+    "welford": 3,
+    "softmax": 2,
+}
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in NARROW_FLOATS else dtype
+
+
+def part_dtypes(kind: str, operands: list[torch.dtype]) -> list[torch.dtype]:
+    return operands if kind in ("argmin", "argmax") else operands[:1] * REDUCTION_PARTS[kind]
+
+
+def convert(value: Number, dtype: torch.dtype) -> Number:
+    """The number that a cast to `dtype` gives."""
+    if dtype == torch.bool:
+        return bool(value)
+    if dtype.is_floating_point:
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype).item()
+    limits = torch.iinfo(dtype)
+    return (int(value) - limits.min) % (1 << limits.bits) + limits.min
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,100 @@
+"""A whole captured graph, as steps on tensors in memory.
+
+Capture makes Calls and Writes. Segmentation replaces the Writes with Segments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from fuser.ir.fusion import Fusion
+from fuser.ir.graph import Input, Tensor
+from fuser.ir.index import Variable
+
+Sizes = dict[Variable, int]
+
+
+class Handle:
+    """A Python value that no kernel reads: a tuple, a sparse tensor, a generator."""
+
+
+Slot = Input | Handle
+
+
+@dataclass(eq=False)
+class Call:
+    """An eager call. Slots and index expressions among its arguments stand for their values.
+
+    A `plain` one does no work on the device, as a view doesn't.
+    """
+
+    function: Callable[..., Any]
+    args: tuple
+    kwargs: dict[str, Any]
+    reads: list[Slot]
+    result: Slot
+    role: Literal["plain", "library", "fallback"] = "plain"
+    name: str = ""
+    reason: str = ""
+    aliases: Slot | None = None
+    mutates: list[Slot] = field(default_factory=list)
+    ordered: bool = False  # it has an effect, so it runs even if unused, and in its turn
+    origin: Any = None
+
+
+@dataclass(eq=False)
+class Write:
+    """Puts a tensor's value into a new buffer, or `in_place` into one of the program's inputs."""
+
+    tensor: Tensor
+    buffer: Input
+    in_place: bool = False
+
+
+@dataclass(eq=False)
+class Segment:
+    """A fusion, with a buffer for each of its arguments. `cuts` say why its neighbours weren't merged in."""
+
+    fusion: Fusion
+    buffers: tuple[Input, ...]
+    tensors: tuple[Tensor, ...]
+    cuts: tuple[str, ...] = ()
+
+
+class SizeSource(NamedTuple):
+    """A size is `inputs[position]` followed by `accessor`, such as ".size(1)"."""
+
+    size: Variable
+    position: int
+    accessor: str
+
+
+@dataclass(eq=False)
+class Program:
+    """A buffer that is neither an input nor a Call's result is allocated before its first use.
+
+    `hints` has an example value for each size, and `origins` the captured node behind each tensor.
+    """
+
+    inputs: list[Slot]
+    steps: list[Call | Write | Segment]
+    outputs: list[Any]
+    hints: Sizes
+    origins: dict[Tensor, Any] = field(default_factory=dict)
+    sources: list[SizeSource] = field(default_factory=list)
+    derived: dict[Variable, Callable[[Sizes], int]] = field(default_factory=dict)
+
+    def bind(self, values: Sequence[int]) -> Sizes:
+        """All sizes, from the values of the sources."""
+        sizes = {source.size: value for source, value in zip(self.sources, values, strict=True)}
+        return sizes | {variable: compute(sizes) for variable, compute in self.derived.items()}
+
+
+def slots_in(value: Any) -> list[Slot]:
+    if isinstance(value, list | tuple | dict):
+        return [
+            slot for item in (value.values() if isinstance(value, dict) else value) for slot in slots_in(item)
+        ]
+    return [value] if isinstance(value, Input | Handle) else []

@@ -1,0 +1,173 @@
+"""Views, pads and concatenations as index maps. Dimensions may count from the end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from fuser.ir.graph import IndexMap, Piece, Relayout, Tensor, full, relayout
+from fuser.ir.index import ONE, ZERO, Expr, IntLike, as_expr, maximum, minimum, product, total
+from fuser.ir.layout import Indices, as_indices, flatten, identity, unflatten
+from fuser.ir.mask import NEVER, Mask, below, between, nonnegative
+from fuser.ir.ops import Number
+
+
+def replaced(values: Indices, dim: int, value: IntLike) -> Indices:
+    result = list(values)
+    result[dim] = as_expr(value)
+    return tuple(result)
+
+
+def _reshape_map(shape: Indices, target: Indices) -> Indices:
+    """Indices into `target` from those of `shape`. Runs of dimensions that match are mapped on their own."""
+    indices, result = identity(shape), []
+    start = target_start = 0
+    for end in range(1, len(shape) + 1):
+        for target_end in range(target_start + 1, len(target) + 1):
+            if product(shape[start:end]) == product(target[target_start:target_end]):
+                run = flatten(indices[start:end], shape[start:end])
+                result += unflatten(run, target[target_start:target_end])
+                start, target_start = end, target_end
+                break
+    return (*result, *unflatten(flatten(indices[start:], shape[start:]), target[target_start:]))
+
+
+def reshape(source: Tensor, shape: Iterable[IntLike]) -> Tensor:
+    shape = as_indices(shape)
+    if shape == source.shape:
+        return source
+    return relayout(
+        source, shape, _reshape_map(shape, source.shape), IndexMap(_reshape_map(source.shape, shape))
+    )
+
+
+def unsqueeze(source: Tensor, *dims: int) -> Tensor:
+    """Add dimensions of length one, at these positions of the result."""
+    rank, extents = source.rank + len(dims), iter(source.shape)
+    added = {dim % rank for dim in dims}
+    return reshape(source, [ONE if dim in added else next(extents) for dim in range(rank)])
+
+
+def permute(source: Tensor, order: Sequence[int]) -> Tensor:
+    order = [dim % source.rank for dim in order]
+    shape = tuple(source.shape[dim] for dim in order)
+    read = tuple(identity(shape)[order.index(dim)] for dim in range(source.rank))
+    return relayout(source, shape, read, IndexMap(tuple(identity(source.shape)[dim] for dim in order)))
+
+
+def _strided(index: Expr, start: IntLike, length: IntLike, step: IntLike) -> tuple[Expr, Mask]:
+    """The position of `index` among `length` steps from `start`, and whether it is one of them."""
+    distance = index - start
+    return distance // step, between(0, distance, (as_expr(length) - 1) * step + 1) & below(
+        distance % step, 1
+    )
+
+
+def narrow(source: Tensor, dim: int, start: IntLike, length: IntLike, step: IntLike = 1) -> Tensor:
+    shape, own = replaced(source.shape, dim, length), identity(source.shape)
+    position, taken = _strided(own[dim], start, length, step)
+    read = replaced(identity(shape), dim, identity(shape)[dim] * step + start)
+    return relayout(source, shape, read, IndexMap(replaced(own, dim, position), taken))
+
+
+def select(source: Tensor, dim: int, index: IntLike) -> Tensor:
+    dim %= source.rank
+    return reshape(narrow(source, dim, index, 1), source.shape[:dim] + source.shape[dim + 1 :])
+
+
+def flip(source: Tensor, dims: Iterable[int]) -> Tensor:
+    indices = identity(source.shape)
+    for dim in dims:
+        indices = replaced(indices, dim, source.shape[dim] - 1 - indices[dim])
+    return relayout(source, source.shape, indices, IndexMap(indices))
+
+
+def roll(source: Tensor, dim: int, shift: IntLike) -> Tensor:
+    own, extent = identity(source.shape), source.shape[dim]
+    read = replaced(own, dim, (own[dim] + extent - as_expr(shift) % extent) % extent)
+    return relayout(source, source.shape, read, IndexMap(replaced(own, dim, (own[dim] + shift) % extent)))
+
+
+def repeat(source: Tensor, shape: Iterable[IntLike]) -> Tensor:
+    """Tile the source until it has this shape."""
+    shape = as_indices(shape)
+    indices = identity(shape)[len(shape) - source.rank :]
+    return relayout(source, shape, tuple(index % extent for index, extent in zip(indices, source.shape)))
+
+
+def unfold(source: Tensor, dim: int, length: IntLike, step: IntLike) -> Tensor:
+    shape = (*replaced(source.shape, dim, (source.shape[dim] - length) // step + 1), as_expr(length))
+    outer, inner = identity(shape)[:-1], identity(shape)[-1]
+    return relayout(source, shape, replaced(outer, dim, outer[dim] * step + inner))
+
+
+def _assemble(shape: Indices, parts: Sequence[tuple[Tensor, Piece]]) -> Tensor:
+    dtype = parts[0][0].dtype
+    parts = [(source, piece) for source, piece in parts if piece.read.mask != NEVER and source.numel != ZERO]
+    if not parts:
+        return full(shape, 0, dtype)
+    return Relayout(shape, dtype, tuple(source for source, _ in parts), tuple(piece for _, piece in parts))
+
+
+def _placed(
+    source: Tensor, shape: Indices, dim: int, start: IntLike, step: IntLike = 1
+) -> tuple[Tensor, Piece]:
+    """The source as a piece of a tensor that differs from it only along `dim`."""
+    position, inside = _strided(identity(shape)[dim], start, source.shape[dim], step)
+    own = identity(source.shape)
+    read = IndexMap(replaced(identity(shape), dim, position), inside)
+    return source, Piece(read, IndexMap(replaced(own, dim, own[dim] * step + start)))
+
+
+def cat(sources: Sequence[Tensor], dim: int) -> Tensor:
+    shape = replaced(sources[0].shape, dim, total(source.shape[dim] for source in sources))
+    parts, start = [], ZERO
+    for source in sources:
+        parts.append(_placed(source, shape, dim, start))
+        start += source.shape[dim]
+    return _assemble(shape, parts)
+
+
+def pad(source: Tensor, dim: int, before: IntLike, after: IntLike, value: Number | Expr) -> Tensor:
+    """Negative amounts cut."""
+    if as_expr(before) == ZERO == as_expr(after):
+        return source
+    extent = source.shape[dim]
+    shape = replaced(source.shape, dim, extent + before + after)
+    own, moved = identity(source.shape), identity(shape)[dim] - before
+    read = IndexMap(replaced(identity(shape), dim, moved), between(0, moved, extent))
+    write = IndexMap(replaced(own, dim, own[dim] + before), between(0, own[dim] + before, shape[dim]))
+    parts = [(source, Piece(read, write))]
+    for amount, leading in ((before, True), (after, False)):
+        width = minimum(maximum(amount, 0), shape[dim])
+        fill = full(replaced(shape, dim, width), value, source.dtype)
+        parts.append(_placed(fill, shape, dim, 0 if leading else shape[dim] - width))
+    return _assemble(shape, parts)
+
+
+def pad_from_edge(source: Tensor, dim: int, before: IntLike, after: IntLike, reflect: bool) -> Tensor:
+    """Pad with the nearest element, or with the mirror image about it."""
+    shape = replaced(source.shape, dim, source.shape[dim] + before + after)
+    index, last = identity(shape)[dim] - before, source.shape[dim] - 1
+    index = maximum(index, -index if reflect else 0)
+    index = minimum(index, 2 * last - index if reflect else last)
+    return relayout(source, shape, replaced(identity(shape), dim, index))
+
+
+def overwrite(base: Tensor, source: Tensor, dim: int, start: IntLike, step: IntLike = 1) -> Tensor:
+    """The base, with the source in place of a slice."""
+    if source.numel == ZERO:
+        return base
+    own = identity(base.shape)
+    end = (source.shape[dim] - 1) * step + start + 1
+    gaps = between(start, own[dim], end) & nonnegative((own[dim] - start) % step - 1)
+    kept = [IndexMap(own, mask) for mask in (below(own[dim], start), nonnegative(own[dim] - end), gaps)]
+    return _assemble(
+        base.shape, [_placed(source, base.shape, dim, start, step), *((base, Piece(k, k)) for k in kept)]
+    )
+
+
+def slice_start(extent: Expr, start: IntLike | None) -> Expr:
+    """Where a Python slice starts."""
+    start = as_expr(start or 0)
+    is_negative = minimum(maximum(-start, 0), 1)
+    return minimum(maximum(start + is_negative * extent, 0), extent)

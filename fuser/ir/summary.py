@@ -1,0 +1,20 @@
+"""What segmentation tells a target's schedulers about a kernel that it has in mind."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The sets hold axis names: "row", and "col", which is inner in memory. Extents are example values.
+
+    An axis is `needed_again` when something that has it depends on a reduction over it.
+    """
+
+    rows: int
+    cols: int
+    cols_are_static: bool
+    reduced: frozenset[str]
+    scanned: frozenset[str]
+    needed_again: frozenset[str]

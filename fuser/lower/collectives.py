@@ -1,0 +1,189 @@
+"""Reductions and scans across threads: by shuffles within a warp, then through shared memory.
+
+A reduction leaves its result in every thread, so nothing has to be broadcast afterwards.
+The barrier pass finds the barriers that the shared-memory steps need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fuser.gpu import WARP
+from fuser.ir.index import ONE, ZERO, Expr, IntLike, as_expr, ceil_div, divides, minimum, product
+from fuser.ir.layout import flatten
+from fuser.ir.mask import ALWAYS, Mask, below
+from fuser.lower import combiners
+from fuser.lower import kernel_ir as ir
+from fuser.lower.builder import Builder
+from fuser.lower.combiners import State
+from fuser.lower.kernel_ir import Buffer
+from fuser.schedule.stage import CLUSTER, THREADS
+
+FAN_IN = 32  # the most partial results that a thread adds up by itself
+
+
+@dataclass
+class Digits:
+    """A number made of parts of the thread index, low parts first."""
+
+    index: Expr = ZERO
+    count: Expr = ONE
+
+    def add(self, index: Expr, count: IntLike) -> None:
+        self.index, self.count = self.index + index * self.count, self.count * count
+
+
+@dataclass
+class ThreadRoles:
+    """Reduced threads are `lanes` of a warp, `distances` apart, or else `groups`. The others are `kept`."""
+
+    lanes: Digits = field(default_factory=Digits)
+    groups: Digits = field(default_factory=Digits)
+    kept: Digits = field(default_factory=Digits)
+    distances: list[int] = field(default_factory=list)
+
+
+def _is_power_of_two(value: int | None) -> bool:
+    return value is not None and value & (value - 1) == 0
+
+
+def thread_roles(b: Builder, reduced: Collection[str]) -> ThreadRoles:
+    roles, stride = ThreadRoles(), 1
+    if not divides(WARP, product(b.kernel.extent(name) for name in THREADS)):
+        stride = WARP  # a shuffle needs whole warps
+    for name in THREADS:
+        thread, lanes = b.kernel.dimensions[name], 1
+        if divides(WARP // stride, thread.extent):
+            lanes = WARP // stride
+        elif _is_power_of_two(thread.extent.value):
+            lanes = thread.extent.value or 1
+        if name in reduced:
+            roles.distances += [stride << bit for bit in range(lanes.bit_length() - 1)]
+            roles.lanes.add(thread.expr % lanes, lanes)
+            roles.groups.add(thread.expr // lanes, thread.extent // lanes)
+        else:
+            roles.kept.add(thread.expr, thread.extent)
+        stride = stride * lanes if thread.extent.value == lanes else WARP
+    return roles
+
+
+class Accumulator:
+    """The state of a reduction: a local buffer for each part."""
+
+    def __init__(self, b: Builder, kind: str, parts: Sequence[Buffer]) -> None:
+        self.b, self.kind, self.parts = b, kind, parts
+        self.size = parts[0].size
+
+    def identity(self) -> State:
+        return combiners.identity(self.b, self.kind, [part.dtype for part in self.parts])
+
+    def get(self, index: Expr) -> State:
+        return [self.b.read(part, index) for part in self.parts]
+
+    def set(self, index: Expr, state: State, mask: Mask = ALWAYS) -> None:
+        for part, value in zip(self.parts, state):
+            self.b.write(part, index, value, mask)
+
+    def absorb(self, index: Expr, other: State, mask: Mask = ALWAYS) -> None:
+        self.set(index, combiners.combine(self.b, self.kind, self.get(index), other), mask)
+
+    def clear(self) -> None:
+        with self.b.count("element", self.size) as element:
+            self.set(element, self.identity())
+
+    def reduce_threads(self, dimensions: Collection[str]) -> Iterator[None]:
+        """Yields where it waits for other threads, so that several reductions can share one barrier."""
+        b, roles = self.b, thread_roles(self.b, dimensions)
+        self._shuffle(roles.distances)
+        leads, groups = below(roles.lanes.index, 1), roles.groups
+        if groups.count != ONE:
+            read = self._publish(groups, roles.kept, leads)
+            yield
+            steps = (int(min(groups.count.high, 2 * WARP)) - 1).bit_length()
+            if steps <= len(roles.distances):
+                with b.count("element", self.size) as element:
+                    group = roles.lanes.index % (1 << steps)
+                    present = below(group, groups.count)
+                    values = zip(read(element, group, present), self.identity())
+                    self.set(element, [b.select(present, *pair) for pair in values])
+                self._shuffle(roles.distances[:steps])
+            else:
+                if groups.count.high > FAN_IN:
+                    self._fold(read, ceil_div(groups.count, FAN_IN), FAN_IN, groups.index, groups.count)
+                    groups = Digits(groups.index, minimum(groups.count, FAN_IN))
+                    read = self._publish(groups, roles.kept, leads & below(groups.index, FAN_IN))
+                    yield
+                self._fold(read, groups.count, 1, ZERO, groups.count)
+        if CLUSTER in dimensions:
+            yield from self._reduce_cluster(roles)
+
+    def _shuffle(self, distances: list[int]) -> None:
+        b = self.b
+        with b.count("element", self.size) as element:
+            for distance in distances:
+                apart = b.literal(distance, torch.int32)
+                others = [b.let("other", b.call("shuffle_xor", apart, own)) for own in self.get(element)]
+                self.absorb(element, others)
+
+    def _publish(self, groups: Digits, kept: Digits, mask: Mask) -> Callable[..., State]:
+        """Write the state to shared scratch. Returns how to read that of any group."""
+        b, shape = self.b, (self.size, groups.count, kept.count)
+        scratch = [
+            b.declare(f"{part.name}_scratch", part.dtype, "shared", product(shape)) for part in self.parts
+        ]
+        with b.count("element", self.size) as element:
+            for buffer, value in zip(scratch, self.get(element)):
+                b.write(buffer, flatten((element, groups.index, kept.index), shape), value, mask)
+
+        def read(element: Expr, group: Expr, present: Mask, peer: Expr | None = None) -> State:
+            place = flatten((element, group, kept.index), shape)
+            return [b.let("partial", b.make(ir.Read, s.dtype, s, place, present, peer)) for s in scratch]
+
+        return read
+
+    def _fold(self, read: Callable[..., State], steps: Expr, stride: int, start: Expr, end: Expr) -> None:
+        self.clear()
+        with self.b.count("group", steps) as step, self.b.count("element", self.size) as element:
+            present = below(step * stride + start, end)
+            self.absorb(element, read(element, step * stride + start, present), present)
+
+    def _reduce_cluster(self, roles: ThreadRoles) -> Iterator[None]:
+        b = self.b
+        read = self._publish(Digits(), roles.kept, below(roles.lanes.index + roles.groups.index, 1))
+        yield
+        b.add(ir.Barrier, CLUSTER)
+        peers = b.kernel.extent(CLUSTER)
+        steps = (int(peers.high) - 1).bit_length()
+        if _is_power_of_two(peers.value) and steps <= len(roles.distances):
+            with b.count("element", self.size) as element:
+                self.set(element, read(element, ZERO, ALWAYS, roles.lanes.index % peers))
+            self._shuffle(roles.distances[:steps])
+        else:
+            self.clear()
+            with b.count("peer", peers) as peer, b.count("element", self.size) as element:
+                self.absorb(element, read(element, ZERO, ALWAYS, peer))
+
+    def scan_threads(self, carry: Accumulator) -> State:
+        """With each thread's own total in here: what precedes that thread along x. `carry` gains the sum."""
+        b, roles = self.b, thread_roles(self.b, ("thread.x",))
+        lane, lanes = roles.lanes.index, roles.lanes.count
+
+        def shifted(distance: int) -> State:
+            apart = b.literal(distance, torch.int32)
+            return [b.let("other", b.call("shuffle_up", apart, own)) for own in self.get(ZERO)]
+
+        for distance in roles.distances:
+            self.absorb(ZERO, shifted(distance), below(as_expr(distance - 1), lane))
+        before = Accumulator(b, self.kind, [b.declare("before", part.dtype) for part in self.parts])
+        before.set(ZERO, carry.get(ZERO))
+        if roles.distances:
+            before.absorb(ZERO, shifted(1), below(ZERO, lane))
+        read = self._publish(roles.groups, roles.kept, below(lanes - 2, lane))
+        with b.count("group", roles.groups.count) as group:
+            total = read(ZERO, group, ALWAYS)
+            before.absorb(ZERO, total, below(group, roles.groups.index))
+            carry.absorb(ZERO, total)
+        return before.get(ZERO)

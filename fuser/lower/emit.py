@@ -1,0 +1,243 @@
+"""From the loop tree to statements."""
+
+from __future__ import annotations
+
+from itertools import zip_longest
+
+import torch
+
+from fuser.errors import ScheduleError
+from fuser.gpu import VECTOR_BYTES
+from fuser.ir import fusion
+from fuser.ir.fusion import Argument, Constant
+from fuser.ir.index import ZERO, Axis, Expr, axis, product
+from fuser.ir.layout import flatten
+from fuser.ir.mask import ALWAYS, Mask
+from fuser.lower import combiners, loop_tree
+from fuser.lower import kernel_ir as ir
+from fuser.lower.builder import Builder
+from fuser.lower.collectives import Accumulator
+from fuser.lower.indexing import Indexer
+from fuser.lower.kernel_ir import Buffer, Scalar
+from fuser.lower.loop_tree import Tree
+from fuser.lower.phases import Launch
+from fuser.schedule.stage import BLOCKS, CLUSTER, THREADS, UNROLL, VECTOR, Stage, Use
+
+MAX_LOCAL_BYTES = 1 << 16
+
+
+class Emitter:
+    """`buffers` holds each stage's buffers, one for each part. It carries global scratch between launches."""
+
+    def __init__(
+        self, b: Builder, indexer: Indexer, launch: Launch, buffers: dict[Stage, list[Buffer]]
+    ) -> None:
+        self.b, self.indexer, self.launch, self.buffers = b, indexer, launch, buffers
+        self.flow = indexer.flow
+        self._consumers = self.flow.consumers()
+        self._arguments: dict[Argument, Buffer] = {}
+        self._carries: dict[Stage, Accumulator] = {}
+
+    def emit(self) -> None:
+        launch = self.launch
+        self._trees(loop_tree.build(self.flow, [s for s in launch.stages if s not in launch.late]), 0)
+        if launch.late:
+            self._hand_over()
+            self._trees(loop_tree.build(self.flow, [s for s in launch.stages if s in launch.late]), 0)
+        if any(CLUSTER in self._reduced_dimensions(stage) for stage in launch.stages):
+            self.b.add(ir.Barrier, CLUSTER)  # a block's shared memory must outlast its peers' reads
+
+    def _hand_over(self) -> None:
+        dimensions, crossed = self.launch.dimensions, self.launch.handed_over
+        tiles = [dimensions[name] for name in BLOCKS if name not in crossed]
+        shape = [tile.extent for tile in tiles]
+        counters = Buffer("arrivals", torch.int32, "global", product(shape), VECTOR_BYTES, zeroed=True)
+        count = product(dimensions[name].extent for name in crossed)
+        self.b.add(ir.HandOver, counters, flatten([tile.expr for tile in tiles], shape), count)
+
+    def _trees(self, trees: list[Tree], depth: int) -> None:
+        unfinished: list[Stage] = []  # reductions wait until they are needed, so that they can share barriers
+        for tree in trees:
+            if any(producer in unfinished for stage in tree.stages for producer in stage.producers):
+                self._finish(unfinished)
+            own = [stage for stage in tree.stages if stage.depth == depth and not stage.is_store]
+            for stage in own:
+                self._declare(stage)
+            for stage in tree.stages:
+                if isinstance(stage.value, fusion.Running) and self._scan_depth(stage) == depth:
+                    carry = Accumulator(self.b, stage.value.kind, [self.b.declare("carry", stage.dtypes[0])])
+                    self._carries[stage] = carry
+                    carry.clear()
+            guards = {self.indexer.block_guard(stage) for stage in tree.stages if not depth}
+            with self.b.when(guards.pop() if len(guards) == 1 else ALWAYS):
+                self._tree(tree, depth)
+            unfinished += [stage for stage in own if stage.is_reduction]
+        self._finish(unfinished)
+
+    def _tree(self, tree: Tree, depth: int) -> None:
+        stage, loop = tree.stages[0], tree.axis
+        if loop is None:
+            self._stage(stage, self._bind_lookups(stage))
+        elif stage.bindings.get(loop) == VECTOR and loop == stage.serial[-1]:
+            uniform = not any(self.indexer.varies(check, loop) for check in self._checks(stage).values())
+            lookups = self._bind_lookups(stage, loop) if uniform else {}
+            with self.b.loop(loop, "required vector" if stage.needs_vectors else VECTOR):
+                self._stage(stage, lookups or self._bind_lookups(stage))
+        else:
+            is_serial = all(loop not in member.bindings for member in tree.stages)
+            with self.b.loop(loop, "serial" if is_serial else UNROLL):
+                self._trees(tree.children, depth + 1)
+
+    def _declare(self, stage: Stage) -> None:
+        size = self.indexer.storage(stage).size
+        if stage.memory == "local" and size.high * max(d.itemsize for d in stage.dtypes) > MAX_LOCAL_BYTES:
+            longest = max(self.indexer.storage(stage).layout.axes, key=lambda a: a.extent.high)
+            raise ScheduleError(
+                f"{stage} would keep {size} elements in each thread, and local memory takes a constant size up to "
+                f"{MAX_LOCAL_BYTES} bytes. Compute it inside axis {longest}, or give it another memory"
+            )
+        self.buffers[stage] = []
+        for part, dtype in enumerate(stage.dtypes):
+            name = stage.name + (f"_part{part}" if len(stage.dtypes) > 1 else "")
+            buffer = self.b.declare(name, dtype, stage.memory, size)
+            buffer.contended = self.indexer.is_contended(stage, self._consumers[stage])
+            buffer.alignment = VECTOR_BYTES if stage.memory == "global" else dtype.itemsize
+            self.buffers[stage].append(buffer)
+        if stage.is_reduction:
+            self._accumulator(stage).clear()
+
+    def _accumulator(self, stage: Stage) -> Accumulator:
+        assert isinstance(stage.value, fusion.Reduction)
+        return Accumulator(self.b, stage.value.kind, self.buffers[stage])
+
+    def _reduced_dimensions(self, stage: Stage) -> list[str]:
+        reduced = [dimension for dimension, loop in stage.parallel.items() if self.flow.reduces(stage, loop)]
+        return [dimension for dimension in reduced if self.b.kernel.extent(dimension).value != 1]
+
+    def _finish(self, reductions: list[Stage]) -> None:
+        steps = []
+        for stage in reductions:
+            dimensions = self._reduced_dimensions(stage)
+            if CLUSTER in dimensions and stage.depth:
+                raise ScheduleError(
+                    f"{stage} reduces across a cluster, so it can't be inside axis {stage.serial[0]}"
+                )
+            steps.append(self._accumulator(stage).reduce_threads(dimensions))
+        for _ in zip_longest(*steps):
+            pass
+        reductions.clear()
+
+    def _argument(self, argument: Argument) -> Buffer:
+        if argument not in self._arguments:
+            memory = "parameter" if argument.by_value else "global"
+            buffer = Buffer(
+                argument.name, argument.dtype, memory, argument.span, argument.alignment, argument=argument
+            )
+            self._arguments[argument] = buffer
+        return self._arguments[argument]
+
+    def _operand(self, operand: Use | Constant, consumer: Stage) -> Scalar:
+        if isinstance(operand, Constant):
+            return self.b.literal(operand.value, operand.dtype)
+        producer = operand.stage
+        index, inside = self.indexer.place_for(producer, consumer)
+        if (
+            producer.memory == "global"
+        ):  # unlike a tile in shared memory, it isn't written past the tensor's end
+            inside &= self.indexer.guard(consumer)
+        return self.b.read(self.buffers[producer][operand.part], index, inside)
+
+    @staticmethod
+    def _checks(stage: Stage) -> dict[Axis, Stage]:
+        """The stages that give the values of the axes that come from data."""
+        lookups = stage.value.lookups if stage.value and not isinstance(stage.value, fusion.Apply) else {}
+        return {a: use.stage for a, k in lookups.items() if isinstance(use := stage.operands[k], Use)}
+
+    def _bind_lookups(self, stage: Stage, lane: Axis | None = None) -> dict[Axis, Expr]:
+        """Name the values of those axes: for the current element, or once for a whole vector."""
+        bound = {}
+        for lookup, check in self._checks(stage).items():
+            value, variable = self._operand(Use(check), stage), axis(self.b.unique("found"), lookup.extent)
+            self.b.add(ir.Bind, variable, self.b.substituted(value, {lane: ZERO}) if lane else value)
+            bound[lookup] = variable.expr
+        return bound
+
+    def _stage(self, stage: Stage, lookups: dict[Axis, Expr]) -> None:
+        b, value = self.b, stage.value
+        here, guard = self.indexer.walk(stage).values | lookups, self.indexer.guard(stage)
+        operands = [self._operand(operand, stage) for operand in stage.operands]
+        match value:
+            case fusion.Store():
+                target = self._argument(value.argument)
+                readers = [
+                    s for s in self.flow.overwritten_by(stage) if self.indexer.idle_dimensions(s, THREADS)
+                ]
+                target.contended |= bool(readers)
+                mask = guard & value.mask.substitute(here) & self.indexer.sole_writer(stage)
+                b.write(target, value.index.substitute(here), operands[0], mask, value.accumulate)
+                return
+            case fusion.Reduction():
+                accumulator, place = self._accumulator(stage), self.indexer.own_place(stage)[0]
+                step = combiners.combine if stage.merges else combiners.update
+                # The guard masks the accumulation, not only the loads: exp(0) isn't 0.
+                accumulator.set(place, step(b, value.kind, accumulator.get(place), operands), guard)
+                return
+            case fusion.Running():
+                self._scan(stage, value.kind, operands[0], guard)
+                return
+            case fusion.Load():
+                mask = guard & value.mask.substitute(here)
+                results = [b.read(self._argument(value.argument), value.index.substitute(here), mask)]
+            case fusion.Index():
+                results = [b.index(value.index.substitute(here), value.dtype)]
+            case fusion.Condition():
+                results = [b.test(value.mask.substitute(here))]
+            case fusion.Check():
+                results = [self._checked(operands[0], value, guard & value.mask.substitute(here))]
+            case fusion.Apply() if value.op != "copy":
+                results = [b.call(value.op, *operands, dtype=value.dtype)]
+            case _:
+                results = operands
+        place, mask = self.indexer.own_place(stage)
+        for buffer, result in zip(self.buffers[stage], results):
+            b.write(buffer, place, result, mask)
+
+    def _checked(self, index: Scalar, check: fusion.Check, mask: Mask) -> Scalar:
+        b = self.b
+        wide = b.call("cast", index, dtype=torch.int64) if index.dtype != torch.int64 else index
+        extent = b.index(check.axis.extent, torch.int64)
+        if check.wraps:
+            wide = b.call("where", b.call("lt", wide, 0), b.call("add", wide, extent), wide)
+        return b.call("checked_index", b.test(mask), wide, extent)
+
+    def _scan_depth(self, stage: Stage) -> int:
+        """How many loops enclose the running total."""
+        assert isinstance(stage.value, fusion.Running)
+        along = [self.flow.axes.descends(loop, [stage.value.along]) for loop in self.flow.nested_loops(stage)]
+        return along.index(True) if True in along else len(along)
+
+    def _scan(self, stage: Stage, kind: str, element: Scalar, guard: Mask) -> None:
+        """Each thread scans its run, the threads scan their totals, and a carry crosses the outer loops."""
+        assert isinstance(stage.value, fusion.Running)
+        b, walk, carry = self.b, self.indexer.walk(stage), self._carries[stage]
+        run = stage.serial[len(self.flow.nested_loops(stage)) :]
+        across = [a for a in stage.parallel.values() if self.flow.axes.descends(a, [stage.value.along])]
+        order = [*self.flow.nested_loops(stage)[self._scan_depth(stage) :], *across, *run]
+        in_order = flatten([walk.values[loop] for loop in order], [loop.extent for loop in order])
+        if in_order != walk.values[stage.value.along] or any(stage.bindings[a] != "thread.x" for a in across):
+            raise ScheduleError(
+                f"{stage} scans axis {stage.value.along}, whose parts must be its innermost loops, in order: "
+                "serial ones, then one on thread.x, then an unrolled one"
+            )
+        lane = run[0] if run else axis("lane", 1)
+        result, place = self.buffers[stage][0], self.indexer.own_place(stage)[0]
+        total = Accumulator(b, kind, [b.declare("total", result.dtype)]) if across else carry
+        if across:
+            total.clear()
+        with b.loop(lane, UNROLL):
+            total.absorb(ZERO, [element], guard)
+            b.write(result, place, total.get(ZERO)[0])
+        if across:
+            before = total.scan_threads(carry)
+            with b.loop(lane, UNROLL):
+                b.write(result, place, combiners.combine(b, kind, before, [b.read(result, place)])[0])

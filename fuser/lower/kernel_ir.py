@@ -1,0 +1,216 @@
+"""Kernel IR: loops and statements over buffers. Only a kernel's own Builder makes its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any
+
+import torch
+
+from fuser.ir.fusion import Argument
+from fuser.ir.index import ZERO, Axis, Expr, Variable
+from fuser.ir.mask import Mask
+from fuser.ir.ops import Number
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`size` counts elements; `offset` and `alignment`, bytes.
+
+    In a `contended` buffer a thread may touch what another wrote, so its accesses need barriers.
+    """
+
+    name: str
+    dtype: torch.dtype
+    memory: str
+    size: Expr
+    alignment: int = 1
+    contended: bool = False
+    argument: Argument | None = None
+    zeroed: bool = False
+    offset: Expr = ZERO
+
+    @property
+    def nbytes(self) -> Expr:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Kernel:
+    """`dimensions` has a variable for each parallel dimension, whose extent is the launch's.
+
+    Parameters are the `buffers`, then the `scalars`: each a variable, or how to compute it on the host.
+    """
+
+    label: str
+    dimensions: dict[str, Axis]
+    index_dtype: torch.dtype
+    body: tuple[Statement, ...] = ()
+    buffers: list[Buffer] = field(default_factory=list)
+    scalars: dict[Variable, HostValue] = field(default_factory=dict)
+    scratch: list[Buffer] = field(default_factory=list)  # the global buffers that it is the first to use
+    shared: list[Buffer] = field(default_factory=list)
+    shared_bytes: Expr = ZERO
+
+    def extent(self, dimension: str) -> Expr:
+        return self.dimensions[dimension].extent
+
+
+@dataclass(frozen=True)
+class HostValue:
+    """A size, or the "multiplier" or "shift" that divides by it."""
+
+    size: Expr
+    role: str = "value"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    kernel: Kernel = field(kw_only=True, repr=False)
+
+    def parts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _field_names(type(self))}
+
+    def children(self) -> Iterator[Node]:
+        for part in self.parts().values():
+            yield from (
+                item for item in (part if isinstance(part, tuple) else (part,)) if isinstance(item, Node)
+            )
+
+
+@cache
+def _field_names(cls: type) -> list[str]:
+    return [f.name for f in fields(cls) if f.name != "kernel"]
+
+
+def walk(*nodes: Node) -> Iterator[Node]:
+    stack = list(reversed(nodes))
+    while stack:
+        yield (node := stack.pop())
+        stack += reversed(list(node.children()))
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Node):
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Scalar):
+    value: Number
+
+
+@dataclass(frozen=True, eq=False)
+class IndexValue(Scalar):
+    index: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Test(Scalar):
+    mask: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Scalar):
+    """Zero where the mask fails. With a `peer`, from the shared memory of that block of the cluster."""
+
+    buffer: Buffer
+    index: Expr
+    mask: Mask
+    peer: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Scalar):
+    """An operation of `ir.ops`, `shuffle_xor`, `shuffle_up`, `checked_index`, or an approximation."""
+
+    op: str
+    args: tuple[Scalar, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Statement(Node):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Declare(Statement):
+    """A buffer's contents mean nothing before this point, nor past the end of the enclosing body."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Statement):
+    buffer: Buffer
+    index: Expr
+    value: Scalar
+    mask: Mask
+    atomic_add: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Statement):
+    """`width` adjacent elements in one access. Where the mask fails, zeros are written."""
+
+    target: Buffer
+    target_index: Expr
+    source: Buffer
+    source_index: Expr
+    width: int
+    mask: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Bind(Statement):
+    """Gives a variable its value, for the rest of the enclosing body."""
+
+    variable: Variable
+    value: Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Statement):
+    """`kind` is "serial", "unroll", "vector", or "required vector"."""
+
+    axis: Axis
+    kind: str
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class If(Statement):
+    mask: Mask
+    body: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Statement):
+    """Of the block, or of the cluster."""
+
+    scope: str = "block"
+
+
+@dataclass(frozen=True, eq=False)
+class HandOver(Statement):
+    """Of the `count` blocks that share a counter, only the last to arrive goes on. It is also a barrier."""
+
+    counters: Buffer
+    index: Expr
+    count: Expr
+
+
+def reads_of(statement: Statement) -> list[Buffer]:
+    """The buffers that a statement reads, those of nested statements included."""
+    nodes = list(walk(statement))
+    return [n.buffer for n in nodes if isinstance(n, Read)] + [n.source for n in nodes if isinstance(n, Copy)]
+
+
+def writes_of(statement: Statement) -> list[Buffer]:
+    nodes = list(walk(statement))
+    return [n.buffer for n in nodes if isinstance(n, Write)] + [
+        n.target for n in nodes if isinstance(n, Copy)
+    ]

@@ -1,0 +1,56 @@
+"""Finds a kernel's parameters, and leaves to the host what it can compute once for all threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fuser.ir.index import Atom, Binary, Expr, Variable, is_nonnegative, size
+from fuser.ir.mask import Mask
+from fuser.lower import kernel_ir as ir
+from fuser.lower.builder import Builder
+from fuser.lower.kernel_ir import HostValue, Kernel
+
+
+def _expressions(kernel: Kernel) -> Iterator[Expr]:
+    yield from (buffer.offset for buffer in kernel.shared)
+    for node in ir.walk(*kernel.body):
+        if isinstance(node, ir.Loop):
+            yield node.axis.extent
+        for part in node.parts().values():
+            yield from part.bounds if isinstance(part, Mask) else [part] if isinstance(part, Expr) else []
+
+
+def divides_by_multiplying(atom: Atom) -> bool:
+    """The GPU has no integer divider, so the host prepares a multiplier for each run-time divisor."""
+    if not isinstance(atom, Binary) or atom.kind not in ("//", "%") or atom.is_size:
+        return False
+    return atom.right.value is None and is_nonnegative(atom.left)
+
+
+def collect_parameters(b: Builder) -> None:
+    kernel = b.kernel
+    used = {}
+    for node in ir.walk(*kernel.body):
+        used.update({p: None for p in node.parts().values() if isinstance(p, ir.Buffer)})
+    external = [buffer for buffer in used if buffer.memory in ("global", "parameter")]
+    kernel.buffers = sorted(external, key=lambda x: (0, *x.argument.rank) if x.argument else (1,))
+    declared = [node.buffer for node in ir.walk(*kernel.body) if isinstance(node, ir.Declare)]
+    kernel.scratch = [buffer for buffer in kernel.buffers if buffer.zeroed or buffer in declared]
+    seen: set[Atom] = set()
+    values: dict[HostValue, str] = {}
+
+    def visit(expr: Expr) -> None:
+        for atom in (atom for monomial in expr.terms for atom in monomial if atom not in seen):
+            seen.add(atom)
+            if atom.is_size:
+                values[HostValue(atom.expr)] = atom.name if isinstance(atom, Variable) else b.unique("size")
+            elif isinstance(atom, Binary):
+                visit(atom.left)
+                visit(atom.right)
+                if divides_by_multiplying(atom) and HostValue(atom.right, "shift") not in values:
+                    name = b.unique("divisor")
+                    values.update({HostValue(atom.right, r): f"{name}_{r}" for r in ("multiplier", "shift")})
+
+    for expr in _expressions(kernel):
+        visit(expr)
+    kernel.scalars = {size(name): value for value, name in values.items()}

@@ -1,0 +1,55 @@
+"""Lowering, as one list of passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fuser.debug.trace import scope
+from fuser.lower import phases
+from fuser.lower.barriers import insert_barriers
+from fuser.lower.builder import Builder
+from fuser.lower.emit import Emitter
+from fuser.lower.indexing import Indexer
+from fuser.lower.kernel_ir import Buffer, Kernel
+from fuser.lower.parameters import collect_parameters
+from fuser.lower.vectorize import vectorize
+from fuser.lower.verify import verify_structure
+from fuser.lower.workspace import plan_workspace
+from fuser.schedule.grid import finish_in_last_block, grid_reductions
+from fuser.schedule.schedule import Schedule
+from fuser.schedule.stage import Stage
+
+Pass = Callable[[Builder], None]
+
+GPU_PASSES: tuple[Pass, ...] = (
+    vectorize,  # first, since the widest access decides a buffer's alignment
+    plan_workspace,
+    insert_barriers,  # after the workspace, since reused space needs barriers too
+    collect_parameters,
+    verify_structure,
+)
+
+
+def lower(
+    schedule: Schedule, label: str, index_dtype: torch.dtype, passes: Sequence[Pass] = GPU_PASSES
+) -> list[Kernel]:
+    """A kernel for each launch. They share the buffers of their global scratch."""
+    if grid_reductions(schedule):
+        schedule = schedule.copy()
+        for stage in grid_reductions(schedule):
+            finish_in_last_block(schedule, stage)
+    launches = phases.launches(schedule.flow)
+    indexer = Indexer(schedule.flow, launches)
+    buffers: dict[Stage, list[Buffer]] = {}
+    kernels = []
+    for launch in launches:
+        b = Builder(Kernel(label if not kernels else f"{label}_finish", launch.dimensions, index_dtype))
+        with scope("emit"):
+            b.kernel.body = b.collect(Emitter(b, indexer, launch, buffers).emit)
+        for run in passes:
+            with scope(run.__name__):
+                run(b)
+        kernels.append(b.kernel)
+    return kernels

@@ -1,0 +1,89 @@
+"""The part of compiling that depends on the kind of device: scheduling, printing, and the launch's shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from fuser.codegen.cuda import divider, print_cuda
+from fuser.codegen.listing import listing
+from fuser.debug.dump import dump
+from fuser.debug.trace import scope
+from fuser.ir.index import Variable
+from fuser.ir.summary import Summary
+from fuser.lower.kernel_ir import Buffer, HostValue, Kernel
+from fuser.lower.passes import lower
+from fuser.lower.verify import verify_limits
+from fuser.options import Options
+from fuser.runtime.target import LaunchSpec, Pointer, Scalar, Source, Target
+from fuser.schedule import cuda
+from fuser.schedule.problem import Heuristic, Problem
+from fuser.schedule.schedule import Schedule
+from fuser.schedule.stage import BLOCKS, CLUSTER, THREADS
+
+_FORMATS = {
+    **{torch.bool: "?", torch.uint8: "B", torch.int8: "b", torch.int16: "h"},
+    **{torch.int32: "i", torch.int64: "q", torch.float32: "f", torch.float64: "d"},
+}
+
+
+@dataclass(frozen=True)
+class Generated:
+    kernel: Kernel
+    source: Source
+
+
+class Generator(Protocol):
+    target: Target
+
+    def refusal(self, summary: Summary) -> str | None: ...
+
+    def choose(self, problem: Problem) -> Heuristic: ...
+
+    def generate(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[Generated]: ...
+
+    def launch_spec(self, kernel: Kernel, sizes: Mapping[Variable, int]) -> LaunchSpec: ...
+
+
+class CudaGenerator:
+    def __init__(self, target: Target, options: Options) -> None:
+        self.target, self.options = target, options
+
+    def refusal(self, summary: Summary) -> str | None:
+        return cuda.refusal(summary, self.target.gpu)
+
+    def choose(self, problem: Problem) -> Heuristic:
+        return cuda.choose(problem, self.target.gpu)
+
+    def generate(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[Generated]:
+        with scope("lower", kernel=label):
+            kernels = lower(schedule, label, index_dtype)
+        dump(self.options, "kernel_ir", label, lambda: "\n".join(map(listing, kernels)))
+        with scope("print", kernel=label):
+            return [Generated(k, Source(*print_cuda(k, self.options.static_shared))) for k in kernels]
+
+    def launch_spec(self, kernel: Kernel, sizes: Mapping[Variable, int]) -> LaunchSpec:
+        verify_limits(kernel, sizes, self.target.gpu)
+        x, y, z, cluster, *block = (kernel.extent(d).evaluate(sizes) for d in (*BLOCKS, CLUSTER, *THREADS))
+        shared_bytes = 0 if self.options.static_shared else kernel.shared_bytes.evaluate(sizes)
+        grid = (x * cluster, y, z) if all(block) else (0, 0, 0)
+        threads = (max(block[0], 1), max(block[1], 1), max(block[2], 1))
+        return LaunchSpec(grid, threads, shared_bytes, parameters(kernel, sizes), (cluster, 1, 1))
+
+
+def parameters(kernel: Kernel, sizes: Mapping[Variable, int]) -> tuple[Pointer | Scalar, ...]:
+    def of_buffer(buffer: Buffer) -> Pointer | Scalar:
+        if buffer.memory == "parameter":
+            return Scalar(_FORMATS[buffer.dtype])
+        return Pointer(buffer.argument.fresh if buffer.argument else buffer in kernel.scratch, buffer.zeroed)
+
+    def of_size(value: HostValue) -> Scalar:
+        number = value.size.evaluate(sizes)
+        if value.role != "value":
+            number = divider(number, kernel.index_dtype)[value.role == "shift"]
+        return Scalar(_FORMATS[kernel.index_dtype], number)
+
+    return (*map(of_buffer, kernel.buffers), *map(of_size, kernel.scalars.values()))

@@ -1,0 +1,82 @@
+"""What a kernel may assume about the sizes of a call: which are multiples of a vector, and that they are small."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from fuser.gpu import VECTOR_BYTES
+from fuser.ir.fusion import Fusion
+from fuser.ir.index import Atom, Binary, Expr, Variable, by_index, product, size
+
+# Tiles overshoot the ends of their axes, so 32-bit indices stop short of their range.
+MAX_NARROW_INDEX = 2**31 - 2**27
+
+Factors = tuple[tuple[Variable, int], ...]
+
+
+def _in_order(variables: Iterable[Variable]) -> list[Variable]:
+    return sorted((variable for variable in variables if variable.is_size), key=lambda v: v.rank)
+
+
+def _divisors(expr: Expr) -> Iterable[Expr]:
+    for atom in (atom for monomial in expr.terms for atom in monomial if isinstance(atom, Binary)):
+        yield from (atom.right, *_divisors(atom.left))
+
+
+class Specializer:
+    def __init__(self, fusion: Fusion) -> None:
+        self.sizes = _in_order({v for expr in fusion.expressions for v in expr.variables})
+        self._widest = VECTOR_BYTES // min((access.dtype.itemsize for access in fusion.accesses), default=4)
+        # Only strides, offsets and the lengths of runs decide whether vectors are aligned.
+        steps = {a.extent for a in fusion.axes if a.name != "row"}
+        for access in fusion.accesses:
+            steps.update(by_index(access.index).values(), _divisors(access.index))
+        symbolic = [step for step in steps if step.is_size and step.value is None]
+        self._steps = sorted(symbolic, key=lambda step: (len(step.variables), step.digest))
+        domains = {product(a.extent for a in value.axes) for value in fusion.values}
+        self._indices = [*fusion.expressions, *domains]
+
+    def factors(self, sizes: Mapping[Variable, int]) -> Factors:
+        """Few classes, and only for sizes that matter, since each combination is another kernel."""
+        found: dict[Variable, int] = {}
+        for step in self._steps:
+            for variable in _in_order(step.variables):
+                known = (c * math.prod(found.get(atom, 1) for atom in m) for m, c in step.terms.items())  # type: ignore[call-overload]
+                if variable not in found and any(factor % self._widest for factor in known):
+                    found[variable] = next(
+                        f for f in (self._widest, min(4, self._widest), 1) if sizes[variable] % f == 0
+                    )
+        return tuple((variable, factor) for variable, factor in found.items() if factor > 1)
+
+    def index_dtype(self, sizes: Mapping[Variable, int]) -> torch.dtype:
+        largest, bounds = 0, dict[Atom, int]()
+
+        def of_atom(atom: Atom) -> int:
+            if atom not in bounds:
+                if isinstance(atom, Binary) and not atom.is_size:
+                    left, right = of(atom.left), of(atom.right)
+                    bounds[atom] = {"//": left // max(right, 1) + 1, "%": right}.get(
+                        atom.kind, max(left, right)
+                    )
+                else:
+                    is_axis = isinstance(atom, Variable) and not atom.is_size
+                    bounds[atom] = abs((atom.extent - 1 if is_axis else atom.expr).evaluate(sizes))  # type: ignore[attr-defined]
+            return bounds[atom]
+
+        def of(expr: Expr) -> int:
+            nonlocal largest
+            bound = sum(abs(c) * math.prod(map(of_atom, monomial)) for monomial, c in expr.terms.items())
+            largest = max(largest, bound)
+            return bound
+
+        for expr in self._indices:
+            of(expr)
+        return torch.int32 if largest <= MAX_NARROW_INDEX else torch.int64
+
+
+def quotient_of(variable: Variable, factor: int) -> Variable:
+    low = variable.low if isinstance(variable.low, float) else -(-variable.low // factor)
+    return size(f"{variable}_by{factor}", low)

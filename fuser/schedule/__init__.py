@@ -1,0 +1,1 @@
+"""Schedules: the primitives, their analyses, and the automatic schedulers."""

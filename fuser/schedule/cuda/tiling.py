@@ -1,0 +1,117 @@
+"""Steps that the CUDA schedulers share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.gpu import VECTOR_BYTES, WARP, Gpu
+from fuser.ir.fusion import Load
+from fuser.ir.index import ZERO, Axis, Expr, IntLike, size
+from fuser.schedule.grid import finish_in_last_block, grid_reductions
+from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above, power_of_two_below
+from fuser.schedule.schedule import Schedule
+from fuser.schedule.stage import THREADS, UNROLL, VECTOR, Nest, Stage
+
+BYTES_IN_FLIGHT = 64  # for each thread; at half occupancy that makes 64 KiB an SM
+MIN_PEELED_ROW = 2048
+
+# How many blocks share a reduction. It is given at launch, so that it doesn't multiply the kernels.
+SPLITS = size("splits")
+
+Level = tuple[str, IntLike, str | None]  # a loop's name, extent and binding
+
+
+def tile(s: Schedule, nest: Nest, axis: Axis, outer: tuple[str, str | None], *levels: Level) -> list[Axis]:
+    """Split an axis into an outer loop and these levels, outermost first, and bind them."""
+    loops = []
+    for k, (name, extent, _) in reversed(list(enumerate(levels))):
+        axis, inner = s.split(nest, axis, extent, names=(f"{levels[k - 1][0]}s" if k else outer[0], name))
+        loops.insert(0, inner)
+    loops.insert(0, axis)
+    for loop, binding in zip(loops, (outer[1], *(level[2] for level in levels))):
+        if binding == UNROLL:
+            s.unroll(nest, loop)
+        elif binding == VECTOR:
+            s.reorder(nest, *(other for other in nest.loops if other != loop), loop)
+            s.vectorize(nest, loop, required=False)
+        elif binding:
+            s.parallelize(nest, loop, binding)
+    return loops
+
+
+def max_threads(gpu: Gpu) -> int:
+    """For a block that needs many registers, or company on its SM."""
+    return clamp(gpu.threads_per_sm // 2, WARP, 512)
+
+
+def loads_in_flight(traits: Traits, vector: int, *axes: Axis) -> int:
+    return clamp(power_of_two_below(BYTES_IN_FLIGHT / max(vector * traits.loaded_bytes(*axes), 1)), 1, 8)
+
+
+def fewest_threads(vectors: int, vector: int) -> int:
+    """With fewer threads on a row, a warp's request would use only parts of its sectors."""
+    return min(power_of_two_above(vectors), 8 if vector > 1 else WARP)
+
+
+def row_vectors(problem: Problem) -> tuple[int, Expr]:
+    """The vector width along a row, and how far to shift each row so that its vectors are aligned."""
+    traits, (row, col) = problem.traits, problem.traits.main
+    width, accesses = traits.vector_width(col, row), traits.full_accesses(col, row)
+    if width == 1 and accesses and problem.extent(col) >= MIN_PEELED_ROW:
+        widest = VECTOR_BYTES // max(access.dtype.itemsize for access in accesses)
+        start = accesses[0].index - col.expr
+        if start.axes <= {row} and traits.vector_width(col, row, shift=start % widest) == widest:
+            return widest, start % widest
+    return width, ZERO
+
+
+def peel(s: Schedule, nest: Nest, col: Axis, shift: Expr) -> Axis:
+    return (
+        col
+        if shift == ZERO
+        else s.widen(nest, col, col.extent + int(shift.high), shift=shift, name="aligned")
+    )
+
+
+def stages_along(s: Schedule, axes: Sequence[Axis]) -> list[Stage]:
+    return [stage for stage in s.stages if not {*stage.axes, *stage.reduced}.isdisjoint(axes)]
+
+
+def separate_passes(s: Schedule, traits: Traits, reduced: Axis, keep: Sequence[Stage] = ()) -> None:
+    """Let each pass over the reduced axis compute what it needs anew, from memory or from `keep`."""
+    ends: dict[float, list[Stage]] = {}
+    for stage in stages_along(s, [reduced]):
+        if stage.value and (stage.is_store or stage.is_reduction):
+            # What is overwritten may be loaded again until the last pass.
+            number = float("inf") if s.flow.overwritten_by(stage) else traits.passes[stage.value]
+            ends.setdefault(number, []).append(stage)
+    kept = [*keep, *(stage for stage in s.stages if reduced not in stage.axes)]
+    for number in sorted(ends)[1:]:
+        s.recompute(ends[number], kept)
+
+
+def finish(s: Schedule, traits: Traits, nest: Nest, hoisted: Sequence[Stage] = ()) -> Schedule:
+    """Spread the side work over the nest's threads, end grid reductions, and inline all but the main loads."""
+    threads = [(f"side_{d[-1]}", nest.parallel[d].extent, d) for d in reversed(THREADS) if d in nest.parallel]
+    for side in traits.sides:
+        own = s.nest(side)
+        tile(
+            s,
+            own,
+            side,
+            (f"{side}_block", "block.x"),
+            *threads,
+            (f"{side}_lane", traits.vector_width(side), VECTOR),
+        )
+        s.transform_like(own, stages_along(s, [side]))
+    partials = [finish_in_last_block(s, stage) for stage in grid_reductions(s)]
+    main = {a for a in traits.main if a.extent.value != 1}
+    loads = [stage for stage in s.stages if isinstance(stage.value, Load) and main <= stage.value.axes]
+    s.inline([*hoisted, *partials, *(stage for stage in loads if _is_streamed(stage, traits))])
+    return s
+
+
+def _is_streamed(load: Stage, traits: Traits) -> bool:
+    """Small tensors come from the cache, and hoisting their loads would only cost registers."""
+    assert isinstance(load.value, Load)
+    return any(access.argument == load.value.argument for access in traits.full_accesses(*traits.main))

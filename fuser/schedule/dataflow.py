@@ -1,0 +1,122 @@
+"""The stages of a schedule, and the questions that primitives ask about them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from fuser.ir import ops
+from fuser.ir.fusion import Apply, Constant, Fusion, Load, Part, Reduction, Running, Store, Value
+from fuser.ir.index import Axis
+from fuser.schedule.axes import Derivations
+from fuser.schedule.stage import Stage, Use
+
+
+def _label(value: Value) -> str:
+    if isinstance(value, Load | Store):
+        return f"{type(value).__name__.lower()}_{value.argument.name}"
+    if isinstance(value, Reduction | Running):
+        return value.kind
+    return value.op if isinstance(value, Apply) else type(value).__name__.lower()
+
+
+class Dataflow:
+    """`stages` is in order: producers first."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        self.axes = Derivations(fusion.axes)
+        self.stages: list[Stage] = []
+        self.uses: dict[Value, Use | Constant] = {}
+        self._names = 0
+        for value in fusion.values:
+            self.uses[value] = self._use_of(value)
+
+    def _use_of(self, value: Value) -> Use | Constant:
+        if isinstance(value, Constant):
+            return value
+        if isinstance(value, Part):
+            reduction = self.uses[value.operands[0]]
+            assert isinstance(reduction, Use)
+            return Use(reduction.stage, value.part)
+        axes = tuple(a for a in self.fusion.axes if a in value.axes)
+        reduced, dtypes = (), [value.dtype]
+        if isinstance(value, Reduction):
+            reduced, dtypes = value.over, ops.part_dtypes(value.kind, [o.dtype for o in value.operands])
+        stage = Stage(
+            self.new_name(_label(value)),
+            [*axes, *reduced],
+            value=value,
+            dtypes=dtypes,
+            operands=[self.uses[operand] for operand in value.operands],
+            axes=axes,
+            reduced=reduced,
+            memory="global" if isinstance(value, Store) else "local",
+        )
+        self.stages.append(stage)
+        return Use(stage)
+
+    def new_name(self, label: str) -> str:
+        self._names += 1
+        return f"{label}_{self._names}"
+
+    def consumers(self) -> dict[Stage, list[Stage]]:
+        found: dict[Stage, list[Stage]] = {stage: [] for stage in self.stages}
+        for stage in self.stages:
+            for producer in stage.producers:
+                found[producer].append(stage)
+        return found
+
+    def overwritten_by(self, store: Stage) -> list[Stage]:
+        """The loads that must come before a store."""
+        if not isinstance(store.value, Store) or store.value.argument.fresh:
+            return []
+        argument = store.value.argument
+        return [s for s in self.stages if isinstance(s.value, Load) and s.value.argument == argument]
+
+    def upstream(self, ends: Iterable[Stage], stop: Callable[[Stage], bool] = lambda _: False) -> set[Stage]:
+        """The ends and all that they depend on, short of the stages where `stop` holds."""
+        found = set(ends)
+        for stage in reversed(self.stages):
+            if stage in found:
+                found.update(producer for producer in stage.producers if not stop(producer))
+        return found
+
+    def downstream(self, starts: Iterable[Stage]) -> set[Stage]:
+        found = set(starts)
+        for stage in self.stages:
+            if not found.isdisjoint(stage.producers):
+                found.add(stage)
+        return found
+
+    def reduces(self, stage: Stage, loop: Axis) -> bool:
+        return self.axes.descends(loop, stage.reduced)
+
+    def kept_loops(self, stage: Stage) -> list[Axis]:
+        return [loop for loop in stage.loops if not self.reduces(stage, loop)]
+
+    def nested_loops(self, stage: Stage) -> list[Axis]:
+        """The serial loops that other stages may share. A scan keeps the run of each thread to itself."""
+        return (
+            stage.serial[:-1]
+            if stage.is_scan and stage.bindings.get(stage.loops[-1]) == "unroll"
+            else stage.serial
+        )
+
+    def sharing(self, stage: Stage, loop: Axis) -> set[Stage]:
+        """The stages that run in one and the same loop over this axis."""
+        consumers, found, stack = self.consumers(), {stage}, [stage]
+        while stack:
+            current = stack.pop()
+            linked = [producer for producer in current.producers if loop in producer.shared_loops]
+            for other in linked + (consumers[current] if loop in current.shared_loops else []):
+                if other not in found:
+                    found.add(other)
+                    stack.append(other)
+        return found
+
+    def redirect(self, consumers: Iterable[Stage], replacements: dict[Stage, Stage]) -> None:
+        for consumer in consumers:
+            consumer.operands = [
+                Use(replacements.get(o.stage, o.stage), o.part) if isinstance(o, Use) else o
+                for o in consumer.operands
+            ]

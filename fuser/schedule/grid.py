@@ -1,0 +1,58 @@
+"""A reduction across blocks, spelled out in primitives."""
+
+from __future__ import annotations
+
+from fuser.errors import ScheduleError
+from fuser.ir.index import Axis
+from fuser.schedule.schedule import Schedule
+from fuser.schedule.stage import BLOCKS, THREADS, Stage
+
+LOADS_IN_FLIGHT = 4
+
+
+def _reduced_on(schedule: Schedule, stage: Stage, dimensions: tuple[str, ...]) -> dict[str, Axis]:
+    bound = stage.parallel
+    return {d: bound[d] for d in dimensions if d in bound and schedule.flow.reduces(stage, bound[d])}
+
+
+def grid_reductions(schedule: Schedule) -> list[Stage]:
+    return [stage for stage in schedule.stages if _reduced_on(schedule, stage, BLOCKS)]
+
+
+def write_partials(schedule: Schedule, stage: Stage) -> tuple[Stage, Stage]:
+    """Let each block write its own result to global scratch. Returns that scratch, and a read of it."""
+    blocks = list(_reduced_on(schedule, stage, BLOCKS).values())
+    if stage.depth:
+        raise ScheduleError(
+            f"{stage} reduces across blocks, so it can't be computed inside axis {stage.serial[0]}"
+        )
+    within = [loop for loop in stage.loops if schedule.flow.reduces(stage, loop) and loop not in blocks]
+    scratch = schedule.cache_read(schedule.rfactor(stage, *within), "global")
+    reader = schedule.cache_read(scratch)
+    for loop in blocks:
+        schedule.serialize(stage, loop)
+        schedule.serialize(reader, loop)
+    for copy in (scratch, reader):
+        if copy.serial and copy.bindings.get(copy.serial[-1]) == "unroll":
+            schedule.vectorize(copy, copy.serial[-1], required=False)
+    return scratch, reader
+
+
+def finish_in_last_block(schedule: Schedule, stage: Stage) -> Stage:
+    """The threads that reduced within a block go on to share out the partial results. Returns their read."""
+    threads = _reduced_on(schedule, stage, THREADS)
+    blocks = list(_reduced_on(schedule, stage, BLOCKS).values())
+    _, reader = write_partials(schedule, stage)
+    for user in (stage, reader):
+        rest = blocks[0]
+        for loop in blocks[1:]:
+            rest = schedule.merge(user, rest, loop)
+        for dimension, like in threads.items():
+            rest, own = schedule.split(user, rest, like.extent, names=("partial", "partial_thread"))
+            schedule.parallelize(user, own, dimension)
+        loads = int(min(LOADS_IN_FLIGHT, rest.extent.high))
+        rest, batch = schedule.split(user, rest, loads, names=("batch", "load"))
+        schedule.unroll(user, batch)
+        schedule.reorder(user, rest, batch, *(loop for loop in user.loops if loop not in (rest, batch)))
+    schedule.compute_at(reader, stage, rest)
+    return reader

@@ -1,0 +1,136 @@
+"""What heuristics look at: a fusion's traits, found once, and the sizes of one call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from fuser.gpu import VECTOR_BYTES
+from fuser.ir.fusion import Fusion, Load, Reduction, Running, Store, Value
+from fuser.ir.index import ZERO, Axis, Expr, Variable, axis, ceil_div
+from fuser.ir.vectors import run_length
+from fuser.schedule.schedule import Schedule
+
+
+class Heuristic(Protocol):
+    """A scheduler's choices. Equal ones give one kernel."""
+
+    @property
+    def name(self) -> str: ...
+
+    def apply(self, traits: Traits) -> Schedule: ...
+
+
+def launch_sizes(heuristic: Heuristic) -> Mapping[Variable, int]:
+    """The choices that a kernel takes at launch. They don't count when heuristics are compared."""
+    return getattr(heuristic, "sizes", {})
+
+
+def power_of_two_above(count: float) -> int:
+    return 1 << max(math.ceil(count) - 1, 0).bit_length()
+
+
+def power_of_two_below(count: float) -> int:
+    return 1 << max(int(count), 1).bit_length() - 1
+
+
+def clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+class Traits:
+    """`main` are the axes of the kernel's own work; each of `sides` is the axis of some work that rides along."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        self.reduced = {a for value in fusion.values if isinstance(value, Reduction) for a in value.over}
+        self.scanned = {value.along for value in fusion.values if isinstance(value, Running)}
+        count = 2 if self.reduced or self.scanned else 1
+        self.main, self.sides = fusion.axes[:count], fusion.axes[count:]
+        loaded = {access.argument for access in fusion.accesses if isinstance(access, Load)}
+        self.works_in_place = any(store.argument in loaded for store in fusion.stores)
+        self._widths: dict[tuple, int] = {}
+
+    def full_accesses(self, *axes: Axis) -> list[Load | Store]:
+        """Those that have all of these axes, less broadcasts in disguise: the ones that make the traffic."""
+        wanted = {a for a in axes if a.extent.value != 1}
+        found = [access for access in self.fusion.accesses if wanted <= access.axes and wanted]
+        numel = math.prod(a.extent.low for a in axes)
+        large = [access for access in found if 4 * access.argument.span.low >= numel]
+        return large or found
+
+    def loaded_bytes(self, *axes: Axis) -> int:
+        """For each element."""
+        return sum(access.dtype.itemsize for access in self.full_accesses(*axes) if isinstance(access, Load))
+
+    def width_of(self, access: Load | Store, along: Axis, limit: int, shift: Expr = ZERO) -> int:
+        lane, run = axis("lane", limit), axis("run", ceil_div(along.extent + int(shift.high), limit))
+        offset = access.index.substitute({along: run.expr * limit + lane.expr - shift})
+        return run_length(offset, lane, max(access.argument.alignment // access.dtype.itemsize, 1))
+
+    def vector_width(self, along: Axis, *others: Axis, shift: Expr = ZERO) -> int:
+        """The widest run along an axis that at least half of the traffic can take in one access."""
+        key = (along, others, shift)
+        if key not in self._widths:
+            accesses = self.full_accesses(along, *others)
+            traffic = sum(access.dtype.itemsize for access in accesses)
+            width = VECTOR_BYTES // max((access.dtype.itemsize for access in accesses), default=4)
+            while width > 1:
+                wide = [access for access in accesses if self.width_of(access, along, width, shift) == width]
+                if (
+                    2 * sum(access.dtype.itemsize for access in wide) >= traffic
+                    and width <= along.extent.high
+                ):
+                    break
+                width //= 2
+            self._widths[key] = width
+        return self._widths[key]
+
+    @cached_property
+    def passes(self) -> dict[Value, int]:
+        """For each value, how many reductions must finish one after another before it can be computed."""
+        found: dict[Value, int] = {}
+        for value in self.fusion.values:
+            before = (found[o] + (isinstance(o, Reduction)) for o in value.operands)
+            found[value] = max(before, default=0)
+        return found
+
+    def is_needed_again(self, reduced: Axis) -> bool:
+        return any(
+            self.passes[value] and (reduced in value.axes or reduced in getattr(value, "over", ()))
+            for value in self.fusion.values
+        )
+
+    @cached_property
+    def needed_in(self) -> dict[Value, set[int]]:
+        """For each value along a reduced axis, the passes that use it."""
+        found: dict[Value, set[int]] = {}
+        for value in reversed(self.fusion.values):
+            own = {self.passes[value]} if isinstance(value, Reduction | Store) else found.get(value, set())
+            for operand in value.operands:
+                if not operand.axes.isdisjoint(self.reduced):
+                    found.setdefault(operand, set()).update(own)
+        return found
+
+    @cached_property
+    def kept_words(self) -> int:
+        """How many 32-bit registers an element takes while its row waits for a reduction."""
+        kept: dict[int, set[Value]] = {}
+        for value in self.fusion.values:
+            first = min(self.needed_in.get(value) or [self.passes[value]])
+            for operand in value.operands:
+                for step in range(min(self.needed_in.get(operand) or [first]), first):
+                    kept.setdefault(step, set()).add(operand)
+        return max((sum(-(-v.dtype.itemsize // 4) for v in values) for values in kept.values()), default=1)
+
+
+@dataclass(frozen=True)
+class Problem:
+    traits: Traits
+    sizes: Mapping[Variable, int]
+
+    def extent(self, of: Axis) -> int:
+        return of.extent.evaluate(self.sizes)

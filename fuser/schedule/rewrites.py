@@ -1,0 +1,120 @@
+"""Rewrites of a fusion that schedulers choose among. Each keeps its results, up to rounding."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from fuser.ir import ops
+from fuser.ir.fusion import Apply, Constant, Fusion, Index, Part, Reduction, Value, ValueBuilder
+from fuser.ir.index import Axis, product
+
+
+def _is(value: Value, op: str) -> bool:
+    return isinstance(value, Apply) and value.op == op
+
+
+def _reduction_of(value: Value, kind: str) -> Reduction | None:
+    source = value.operands[0] if isinstance(value, Part) else None
+    return source if isinstance(source, Reduction) and source.kind == kind else None
+
+
+def two_pass_variance(fusion: Fusion, along: Axis | None = None) -> Fusion:
+    """Where a row stays at hand, two sums are cheaper than Welford's update."""
+
+    def rule(b: ValueBuilder, _: Value, value: Value) -> Value | None:
+        if not (welford := _reduction_of(value, "welford")) or (along and along not in welford.over):
+            return None
+        assert isinstance(value, Part)
+        x, over = welford.operands[0], welford.over
+        length = product(a.extent for a in over)
+        whole = (
+            Index(torch.int64, (), length)
+            if length.value is None
+            else Constant(torch.int64, (), length.value)
+        )
+        count = b.apply("cast", b.add(whole), dtype=x.dtype)
+        mean = b.apply("div", b.reduce("sum", over, x)[0], count)
+        deviation = b.apply("sub", x, mean)
+        return (mean, b.reduce("sum", over, b.apply("mul", deviation, deviation))[0], count)[value.part]
+
+    return fusion.rewrite(rule)
+
+
+def _subtracted_maximum(value: Value) -> Value | None:
+    """The maximum, if the value is sum(exp(x - max(x)))."""
+    total = _reduction_of(value, "sum")
+    if total and _is(term := total.operands[0], "exp") and _is(difference := term.operands[0], "sub"):
+        peak = _reduction_of(difference.operands[1], "max")
+        if peak and peak.over == total.over and peak.operands[0] is difference.operands[0]:
+            return difference.operands[1]
+    return None
+
+
+def online_softmax(fusion: Fusion) -> Fusion:
+    """Where a row must be read again for each pass, its maximum and its sum of exponentials share one."""
+    maxima = {total: peak for total in fusion.values if (peak := _subtracted_maximum(total))}
+    pairs: dict[Value, list[Value]] = {}
+
+    def rule(b: ValueBuilder, old: Value, new: Value) -> Value | None:
+        if old in maxima.values() and (peak := _reduction_of(new, "max")):
+            pairs[old] = b.reduce("softmax", peak.over, *peak.operands)
+            return pairs[old][0]
+        if old in maxima:  # two passes give NaN for an infinite maximum, by way of inf - inf
+            largest, total = pairs[maxima[old]]
+            return b.apply("add", total, b.apply("sub", largest, largest))
+        return None
+
+    return fusion.rewrite(rule)
+
+
+# A small relative error in an operand of these stays small, or is no worse than float32's own cancellation.
+_SMOOTH = {"add", "sub", "mul", "div", "neg", "abs", "fma", "exp", "log", "sqrt", "rsqrt", "tanh", "erf"}
+
+
+def _rounded_later(fusion: Fusion) -> set[Value]:
+    """The float32 values that reach memory only smoothly, and through a cast to a narrow float."""
+    exact: set[Value] = set()
+    for value in reversed(fusion.values):
+        if _is(value, "cast") and value.dtype in ops.NARROW_FLOATS:
+            continue
+        is_smooth = isinstance(value, Part | Reduction) or (isinstance(value, Apply) and value.op in _SMOOTH)
+        if (
+            value in exact
+            or not (is_smooth or _is(value, "where"))
+            or getattr(value, "kind", "").startswith("arg")
+        ):
+            exact.update(value.operands)
+    return {value for value in fusion.values if value not in exact and value.dtype == torch.float32}
+
+
+def _one_plus(value: Value, op: str) -> Value | None:
+    """x, if the value is op(x) + 1."""
+    if _is(value, "add") and _is(value.operands[0], op) and getattr(value.operands[1], "value", None) == 1:
+        return value.operands[0].operands[0]
+    return None
+
+
+def cheaper_arithmetic(fusion: Fusion) -> Fusion:
+    """Approximations whose error is far below a 16-bit result's rounding, and casts that pair up."""
+    loose = _rounded_later(fusion)
+
+    def rule(b: ValueBuilder, old: Value, new: Value) -> Value | None:
+        if not isinstance(new, Apply):
+            return None
+        first, last = new.operands[0], new.operands[-1]
+        if new.op == "cast" and _is(first, "cast") and first.dtype in (torch.float16, torch.bfloat16):
+            return b.apply(f"round_to_{ops.dtype_name(first.dtype)}", first.operands[0])
+        if new.op == "div" and isinstance(last, Constant) and abs(math.frexp(last.value)[0]) == 0.5:
+            if 2**-100 < abs(last.value) < 2**100:
+                return b.apply("mul", first, b.constant(1 / last.value, last.dtype))
+        if old not in loose:
+            return None
+        if new.op == "div" and _one_plus(old.operands[1], "exp"):
+            return b.apply("mul", first, b.apply("approximate_reciprocal", last))
+        if _one_plus(old, "erf"):
+            return b.apply("approximate_one_plus_erf", first.operands[0])
+        return b.apply(f"approximate_{new.op}", *new.operands) if new.op in ("exp", "div") else None
+
+    return fusion.rewrite(rule)

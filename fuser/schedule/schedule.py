@@ -1,0 +1,360 @@
+"""The scheduling primitives. Automatic schedulers and hand-written schedules call the same ones."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from fuser.errors import ScheduleError
+from fuser.ir.fusion import Fusion
+from fuser.ir.index import ZERO, Axis, Expr, IntLike, as_expr
+from fuser.schedule import placement
+from fuser.schedule.dataflow import Dataflow
+from fuser.schedule.stage import MEMORIES, PARALLEL, UNROLL, VECTOR, Layout, Nest, Stage, Use
+
+AxisRef = Axis | str | int  # an axis, its name, or its position among a stage's loops
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S", bound="Schedule")
+
+MAX_UNROLL = 1024
+
+
+def primitive(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
+    """Record the call, so that the schedule can be shown and replayed."""
+
+    @functools.wraps(method)
+    def recorded(self: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result = method(self, *args, **kwargs)
+        self.history.append((method, args, kwargs))
+        return result
+
+    return recorded
+
+
+class Schedule:
+    def __init__(self, fusion: Fusion) -> None:
+        self.flow = Dataflow(fusion)
+        self.history: list[tuple[Callable, tuple, dict]] = []
+        self._nests: list[Nest] = []
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Producers first."""
+        return list(self.flow.stages)
+
+    def axis_of(self, nest: Nest, ref: AxisRef) -> Axis:
+        """The loop that `ref` names."""
+        if nest not in self._nests and nest not in self.flow.stages:
+            raise ScheduleError(f"{nest!r} is no stage of this schedule")
+        if isinstance(ref, int) and -len(nest.loops) <= ref < len(nest.loops):
+            return nest.loops[ref]
+        found = self.flow.axes.by_name.get(ref) if isinstance(ref, str) else ref
+        if found not in nest.loops:
+            raise ScheduleError(f"{nest} has no axis {ref}: its loops are {nest.loops}")
+        return nest.loops[nest.loops.index(found)]  # type: ignore[arg-type]
+
+    def _free_axis(self, nest: Nest, ref: AxisRef, verb: str) -> Axis:
+        loop = self.axis_of(nest, ref)
+        if loop in nest.bindings:
+            raise ScheduleError(f"can't {verb} axis {loop} of {nest}: it is bound to {nest.bindings[loop]}")
+        self._check_unshared(nest, loop, verb)
+        return loop
+
+    def _check_unshared(self, nest: Nest, loop: Axis, verb: str) -> None:
+        if isinstance(nest, Stage) and any(loop in stage.shared_loops for stage in (nest, *nest.producers)):
+            raise ScheduleError(f"can't {verb} axis {loop} of {nest}: compute_at shares it with other stages")
+
+    @staticmethod
+    def _replace_loop(nest: Nest, old: Axis, *new: Axis) -> None:
+        position = nest.loops.index(old)
+        nest.loops[position : position + 1] = new
+
+    @primitive
+    def nest(self, *axes: Axis) -> Nest:
+        """Loops that compute nothing, as a pattern for `transform_like`."""
+        self._nests.append(Nest(f"nest_{len(self._nests)}", list(axes)))
+        return self._nests[-1]
+
+    @primitive
+    def split(
+        self,
+        nest: Nest,
+        axis: AxisRef,
+        factor: IntLike | None = None,
+        *,
+        parts: IntLike | None = None,
+        names: Sequence[str] | None = None,
+    ) -> tuple[Axis, Axis]:
+        """`for i in n` becomes `for outer in ceil(n / factor): for inner in factor`, or `outer in parts`.
+
+        The factor need not divide the extent, and may be a size that is given at run time.
+        """
+        loop = self._free_axis(nest, axis, "split")
+        given = [as_expr(count) for count in (factor, parts) if isinstance(count, int | Expr)]
+        if len(given) != 1 or given[0].low < 1 or not given[0].is_size:
+            raise ScheduleError(f"a split of axis {loop} takes one positive integer, as factor or as parts")
+        outer, inner = self.flow.axes.split(loop, given[0], parts is None, names)
+        self._replace_loop(nest, loop, outer, inner)
+        return outer, inner
+
+    @primitive
+    def merge(self, nest: Nest, outer: AxisRef, inner: AxisRef, *, name: str | None = None) -> Axis:
+        """`for i in m: for j in n` becomes `for ij in m * n`, in the place of `i`."""
+        first, second = (self._free_axis(nest, ref, "merge") for ref in (outer, inner))
+        if first == second:
+            raise ScheduleError(f"can't merge axis {first} of {nest} with itself")
+        if isinstance(nest, Stage) and self.flow.reduces(nest, first) != self.flow.reduces(nest, second):
+            raise ScheduleError(f"can't merge axes {first} and {second}: {nest} reduces only one of them")
+        merged = self.flow.axes.merge(first, second, name)
+        self._replace_loop(nest, first, merged)
+        self._replace_loop(nest, second)
+        return merged
+
+    @primitive
+    def widen(
+        self, nest: Nest, axis: AxisRef, extent: IntLike, *, shift: Expr = ZERO, name: str = ""
+    ) -> Axis:
+        """`for i in n` becomes `for j in extent: if 0 <= j - shift < n`. A launch checks that it fits.
+
+        A constant extent lets a buffer of run-time length live in registers. A shift can align vectors.
+        """
+        loop = self._free_axis(nest, axis, "widen")
+        wide = self.flow.axes.shift(loop, shift, as_expr(extent), name or f"{loop}_wide")
+        self._replace_loop(nest, loop, wide)
+        return wide
+
+    @primitive
+    def reorder(self, nest: Nest, *axes: AxisRef) -> None:
+        """Put these loops in this order, in the places that they hold now."""
+        wanted = [self.axis_of(nest, ref) for ref in axes]
+        if len(set(wanted)) < len(wanted):
+            raise ScheduleError(f"the order {wanted} for {nest} names an axis twice")
+        incoming = iter(wanted)
+        loops = [next(incoming) if loop in wanted else loop for loop in nest.loops]
+        for old, new in zip(nest.loops, loops):
+            if old != new:
+                self._check_unshared(nest, old, "move")
+        nest.loops = loops
+
+    @primitive
+    def parallelize(self, nest: Nest, axis: AxisRef, dimension: str) -> None:
+        """Run a loop's iterations on threads or blocks, in every stage that shares the loop."""
+        if dimension not in PARALLEL:
+            raise ScheduleError(f"can't bind axis {axis} to {dimension!r}: choose from {', '.join(PARALLEL)}")
+        self._bind(nest, self.axis_of(nest, axis), dimension)
+
+    @primitive
+    def unroll(self, nest: Nest, axis: AxisRef) -> None:
+        self._bind(nest, self._short_axis(nest, axis, "unroll"), UNROLL)
+
+    @primitive
+    def vectorize(self, nest: Nest, axis: AxisRef, *, required: bool = True) -> None:
+        """Move the innermost loop's elements in accesses of up to 16 bytes.
+
+        Unless `required`, an access that isn't provably contiguous and aligned stays scalar.
+        """
+        loop = self._short_axis(nest, axis, "vectorize")
+        if loop not in nest.serial[-1:]:
+            raise ScheduleError(f"can't vectorize axis {loop} of {nest}: it isn't the innermost serial loop")
+        self._check_unshared(nest, loop, "vectorize")
+        if isinstance(nest, Stage):
+            if not nest.moves_data:
+                raise ScheduleError(
+                    f"can't vectorize axis {loop}: {nest} is no load, store or cache. Unroll it"
+                )
+            nest.needs_vectors = required
+        self._bind(nest, loop, VECTOR)
+
+    def _short_axis(self, nest: Nest, ref: AxisRef, verb: str) -> Axis:
+        loop = self.axis_of(nest, ref)
+        if (loop.extent.value or MAX_UNROLL + 1) > MAX_UNROLL:
+            raise ScheduleError(
+                f"can't {verb} axis {loop}: its extent {loop.extent} is no constant up to {MAX_UNROLL}"
+            )
+        return loop
+
+    def _bind(self, nest: Nest, loop: Axis, kind: str) -> None:
+        sharing = self.flow.sharing(nest, loop) if isinstance(nest, Stage) else {nest}
+        affected = [member for member in sharing if loop in member.loops]
+        for member in affected:
+            if member.parallel.get(kind, loop) != loop:
+                raise ScheduleError(
+                    f"can't bind axis {loop} to {kind}: {member} binds {member.parallel[kind]} to it"
+                )
+        for member in affected:
+            member.bindings[loop] = kind
+
+    @primitive
+    def transform_like(self, reference: Nest, stages: Iterable[Stage] | None = None) -> None:
+        """Give each stage (all, by default) the reference's loops and bindings, on the axes that it has."""
+        placement.transform_like(self.flow, reference, self.stages if stages is None else list(stages))
+
+    @primitive
+    def compute_at(self, producer: Stage, consumer: Stage, axis: AxisRef) -> None:
+        """Compute the producer, and every stage between the two, inside the consumer's loop over `axis`.
+
+        for i: for j: p[i][j] = ...          for i:
+        for i: for j: c = f(p[i][j])   ->        for j: p[j] = ...
+                                                 for j: c = f(p[j])
+        """
+        placement.compute_at(self.flow, producer, consumer, self.axis_of(consumer, axis))
+
+    @primitive
+    def inline(self, hoisted: Iterable[Stage] = ()) -> None:
+        """Compute every stage in as many of its consumers' loops as they have in common.
+
+        `hoisted` stages stay outside unrolled loops, so that several loads are in flight at once.
+        """
+        placement.inline(self.flow, set(hoisted))
+
+    @primitive
+    def rfactor(self, stage: Stage, *axes: AxisRef) -> Stage:
+        """Reduce these loops first, in a new stage that keeps the other reduced loops. Returns that stage.
+
+        for k: for t: s += x[k][t]   ->   for k: for t: partial[t] += x[k][t]
+                                          for t: s += partial[t]
+        """
+        factored = [self.axis_of(stage, ref) for ref in axes]
+        for loop in factored:
+            if not self.flow.reduces(stage, loop):
+                raise ScheduleError(f"can't rfactor axis {loop}: {stage} doesn't reduce it")
+        remaining = tuple(a for a in stage.loops if self.flow.reduces(stage, a) and a not in factored)
+        if not remaining:
+            raise ScheduleError(f"an rfactor of {stage} must leave some reduced axis out of {factored}")
+        partial = self._insert(
+            stage, stage, "partial", axes=(*stage.axes, *remaining), reduced=tuple(factored)
+        )
+        stage.loops = [loop for loop in stage.loops if loop not in factored]
+        stage.bindings = {loop: kind for loop, kind in stage.bindings.items() if loop not in factored}
+        stage.operands = [Use(partial, part) for part in range(len(stage.dtypes))]
+        stage.reduced, stage.merges = remaining, True
+        return partial
+
+    def _insert(self, like: Stage, before: Stage | None, suffix: str, **changes: Any) -> Stage:
+        """A new stage with the loops of `like`, and just after it unless `before` says otherwise."""
+        name = self.flow.new_name(f"{like.name.rsplit('_', 1)[0]}_{suffix}")
+        fields = {"loops": list(like.loops), "bindings": dict(like.bindings), "shared_loops": ()} | changes
+        stage = replace(like, name=name, **fields)
+        stages = self.flow.stages
+        stages.insert(stages.index(before) if before else stages.index(like) + 1, stage)
+        return stage
+
+    def _copy_of(self, stage: Stage, before: Stage | None, memory: str, operands: list) -> Stage:
+        loops = self.flow.kept_loops(stage)
+        bindings = {loop: kind for loop, kind in stage.bindings.items() if loop in loops}
+        plain = {"value": None, "reduced": (), "merges": False, "layout": None, "needs_vectors": False}
+        copy = self._insert(stage, before, memory, loops=loops, bindings=bindings, operands=operands, **plain)
+        copy.memory, copy.ends_launch = _checked(memory), False
+        return copy
+
+    @primitive
+    def cache_read(
+        self, stage: Stage, memory: str = "local", consumers: Iterable[Stage] | None = None
+    ) -> Stage:
+        """Copy a stage into `memory`, and let its consumers (all, by default) read the copy."""
+        if stage.is_store:
+            raise ScheduleError(f"nothing reads the output {stage}: use cache_write")
+        readers = self.flow.consumers()[stage] if consumers is None else list(consumers)
+        copy = self._copy_of(stage, None, memory, [Use(stage, part) for part in range(len(stage.dtypes))])
+        copy.shared_loops = stage.shared_loops
+        self.flow.redirect(readers, {stage: copy})
+        return copy
+
+    @primitive
+    def cache_write(self, store: Stage, memory: str = "local") -> Stage:
+        """Collect an output in `memory` before it is stored."""
+        if not store.is_store:
+            raise ScheduleError(f"{store} is no output: use cache_read")
+        copy = self._copy_of(store, store, memory, store.operands[:1])
+        store.operands = [Use(copy), *store.operands[1:]]
+        return copy
+
+    @primitive
+    def recompute(self, consumers: Sequence[Stage], keep: Sequence[Stage] = ()) -> None:
+        """Give the consumers copies of their own of all that they depend on, back to reductions and `keep`."""
+        flow, kept = self.flow, set(keep)
+        cone = flow.upstream(consumers, lambda stage: stage in kept or stage.is_reduction) - set(consumers)
+        copies = {stage: self._insert(stage, None, "again") for stage in self.stages if stage in cone}
+        flow.redirect([*copies.values(), *consumers], copies)
+        alive = flow.upstream(stage for stage in flow.stages if stage.is_store)
+        flow.stages = [stage for stage in flow.stages if stage in alive]
+
+    @primitive
+    def set_memory(self, stage: Stage, memory: str) -> None:
+        """Hold a stage in "local" memory (registers, the default), "shared" memory or "global" scratch."""
+        if stage.is_store and memory != "global":
+            raise ScheduleError(f"the output {stage} must be in global memory: use cache_write")
+        if (stage.is_reduction or stage.is_scan) and memory != "local":
+            raise ScheduleError(
+                f"{stage} accumulates in registers: use cache_read to copy it to {memory} memory"
+            )
+        stage.memory = _checked(memory)
+
+    @primitive
+    def set_layout(self, stage: Stage, *axes: Axis | str, padding: int = 0, skew: int = 0) -> None:
+        """Lay a shared buffer out by these axes: its loops, or axes that its loops were made from.
+
+        Against bank conflicts, `padding` lengthens each row, and `skew` rotates every `skew` rows further.
+        """
+        known = self.flow.axes.by_name
+        found = [known.get(ref) if isinstance(ref, str) else ref for ref in axes]
+        if stage.memory != "shared" or not axes or None in found or min(padding, skew) < 0:
+            raise ScheduleError(
+                f"a layout of {stage} needs shared memory, known axes and no negative amounts"
+            )
+        stage.layout = Layout(tuple(a for a in found if a), padding, skew)
+
+    @primitive
+    def end_launch(self, stage: Stage) -> None:
+        """Leave all that depends on this stage, which is in global memory, to a second launch."""
+        if stage.memory != "global" or stage.is_store:
+            raise ScheduleError(f"only global scratch outlives a launch, and {stage} isn't")
+        stage.ends_launch = True
+
+    @primitive
+    def serialize(self, stage: Stage, axis: AxisRef) -> None:
+        """Undo a binding."""
+        loop = self.axis_of(stage, axis)
+        self._check_unshared(stage, loop, "unbind")
+        stage.bindings.pop(loop, None)
+
+    def _blank(self) -> Self:
+        return type(self)(self.flow.fusion)
+
+    def copy(self) -> Self:
+        """The same schedule, by replaying its calls."""
+        twin = self._blank()
+
+        def translate(argument: Any) -> Any:
+            if isinstance(argument, Nest):
+                return next(nest for nest in (*twin._nests, *twin.flow.stages) if nest.name == argument.name)
+            return [translate(item) for item in argument] if isinstance(argument, list | set) else argument
+
+        for method, args, kwargs in self.history:
+            getattr(twin, method.__name__)(
+                *map(translate, args), **{k: translate(v) for k, v in kwargs.items()}
+            )
+        return twin
+
+    def __str__(self) -> str:
+        lines = []
+        for stage in self.flow.stages:
+            loops = [
+                f"{a}<{a.extent}" + (f":{stage.bindings[a]}" if a in stage.bindings else "")
+                for a in stage.loops
+            ]
+            loops.insert(len(stage.shared_loops), "|")
+            operands = ", ".join(
+                o.stage.name if isinstance(o, Use) else repr(o.value) for o in stage.operands
+            )
+            lines.append(f"{stage.name}({operands}) {stage.memory} [{' '.join(loops)}]")
+        return "\n".join(lines)
+
+
+def _checked(memory: str) -> str:
+    if memory not in MEMORIES:
+        raise ScheduleError(f"unknown memory {memory!r}: choose from {', '.join(MEMORIES)}")
+    return memory

@@ -1,0 +1,98 @@
+"""What a schedule keeps for each value: its loops, where it is computed, and where it is held."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from fuser.ir.fusion import Constant, Load, Reduction, Running, Store, Value
+from fuser.ir.index import Axis
+
+THREADS = ("thread.x", "thread.y", "thread.z")
+CLUSTER = "cluster"  # the blocks of one cluster
+BLOCKS = ("block.x", "block.y", "block.z")
+PARALLEL = (*THREADS, CLUSTER, *BLOCKS)
+UNROLL, VECTOR = "unroll", "vector"
+MEMORIES = ("local", "shared", "global")
+
+
+@dataclass(eq=False, repr=False)
+class Nest:
+    """Loops, outermost first. One that is bound to threads or blocks is no loop in the kernel."""
+
+    name: str
+    loops: list[Axis]
+    bindings: dict[Axis, str] = field(default_factory=dict)
+
+    @property
+    def serial(self) -> list[Axis]:
+        return [loop for loop in self.loops if self.bindings.get(loop) not in PARALLEL]
+
+    @property
+    def parallel(self) -> dict[str, Axis]:
+        return {self.bindings[loop]: loop for loop in self.loops if self.bindings.get(loop) in PARALLEL}
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Use(NamedTuple):
+    stage: Stage
+    part: int = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A buffer's dimensions. Its rows are `padding` longer, and every `skew` rows rotate by `skew` more."""
+
+    axes: tuple[Axis, ...]
+    padding: int = 0
+    skew: int = 0
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Stage(Nest):
+    """With no `value`, it copies its operands. One that `merges` combines the partial results of another."""
+
+    value: Value | None
+    dtypes: list[torch.dtype]
+    operands: list[Use | Constant]
+    axes: tuple[Axis, ...]
+    reduced: tuple[Axis, ...] = ()
+    merges: bool = False
+    shared_loops: tuple[Axis, ...] = ()  # the leading loops that it shares with its consumers
+    memory: str = "local"
+    layout: Layout | None = None
+    needs_vectors: bool = False
+    ends_launch: bool = False
+
+    @property
+    def producers(self) -> list[Stage]:
+        return list(dict.fromkeys(operand.stage for operand in self.operands if isinstance(operand, Use)))
+
+    @property
+    def depth(self) -> int:
+        """How many of the kernel's loops enclose its buffer."""
+        return sum(self.bindings.get(loop) not in PARALLEL for loop in self.shared_loops)
+
+    @property
+    def is_load(self) -> bool:
+        return isinstance(self.value, Load)
+
+    @property
+    def is_store(self) -> bool:
+        return isinstance(self.value, Store)
+
+    @property
+    def is_reduction(self) -> bool:
+        return isinstance(self.value, Reduction)
+
+    @property
+    def is_scan(self) -> bool:
+        return isinstance(self.value, Running)
+
+    @property
+    def moves_data(self) -> bool:
+        return self.value is None or self.is_load or self.is_store

@@ -1,0 +1,99 @@
+"""From a group of units to the fusion that a scheduler sees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fuser.ir.dag import in_order
+from fuser.ir.fusion import Argument, Fusion, Load, Store, Value
+from fuser.ir.graph import Input, Reduce, Scan, Scatter, Tensor
+from fuser.ir.index import Axis, axis
+from fuser.ir.instantiate import Instantiator, span_of
+from fuser.ir.layout import Indices, at, offset_of, substitute_all
+from fuser.ir.mask import ALWAYS, Mask
+from fuser.segment.groups import Group, Placement
+from fuser.segment.units import Unit, UnitMaker
+
+
+class Assembler:
+    """`is_needed` says whether a root's buffer is read outside the group, `is_fresh` whether it is new."""
+
+    def __init__(
+        self, maker: UnitMaker, is_needed: Callable[[Input], bool], is_fresh: Callable[[Input], bool]
+    ) -> None:
+        self.maker, self.is_needed, self.is_fresh = maker, is_needed, is_fresh
+        self.arguments: dict[Input, Argument] = {}
+        self.computed: dict[Tensor, Value] = {}
+        self.instantiator = Instantiator(self._boundary)
+        self.stores: list[Store] = []
+        self.written: set[Input] = set()
+
+    def assemble(self, group: Group) -> tuple[Fusion, tuple[Input, ...]]:
+        self.written = {buffer for unit in group.units for buffer, _ in unit.writes}
+        axes: list[Axis] = []
+        for number, part in enumerate((group, *group.sides)):
+            renamed = {old: axis(f"side{number}", old.extent) if number else old for old in part.axes}
+            values = {old: new.expr for old, new in renamed.items()}
+            axes += renamed.values()
+            for unit, placement in part.members.items():
+                self._add(unit, Placement(substitute_all(placement.indices, values), placement.over), axes)
+        stores = tuple(self.stores)
+        used = {value.argument for value in in_order(list[Value](stores)) if isinstance(value, Load | Store)}
+        ordered = sorted(self.arguments.items(), key=lambda item: item[1].rank)
+        arguments = {buffer: argument for buffer, argument in ordered if argument in used}
+        return Fusion(tuple(axes), tuple(arguments.values()), stores), tuple(arguments)
+
+    def _argument(self, buffer: Input) -> Argument:
+        if buffer not in self.arguments:
+            prefix = "out" if buffer in self.written else "in"
+            number = sum(argument.name.startswith(prefix) for argument in self.arguments.values())
+            span, fresh = (
+                span_of(buffer.shape, buffer.strides),
+                buffer in self.written and self.is_fresh(buffer),
+            )
+            self.arguments[buffer] = Argument(f"{prefix}{number}", buffer.dtype, span, fresh, buffer.by_value)
+        return self.arguments[buffer]
+
+    def _boundary(self, tensor: Tensor, indices: Indices, mask: Mask) -> Value | None:
+        if not self.maker.inlining.is_boundary(tensor):
+            return None
+        if tensor in self.computed:  # merging proved that it is read where it was computed
+            return self.computed[tensor]
+        buffer = self.maker.buffer_of(tensor)
+        return self.instantiator.load(self._argument(buffer), buffer.shape, buffer.strides, indices, mask)
+
+    def _add(self, unit: Unit, placement: Placement, axes: list[Axis]) -> None:
+        make, indices, tensor = self.instantiator, placement.indices, unit.tensors[0]
+        domain, here = tuple(a for a in axes if a in placement.axes), at(unit.shape, indices)
+        if unit.target is not None and unit.write is not None:
+            where, mask = substitute_all(unit.write.indices, here), unit.write.mask.substitute(here)
+            self._store(unit.target, where, mask, (make.value(tensor, indices),), domain)
+        elif unit.target is not None:
+            assert isinstance(tensor, Scatter)
+            found, checks = make.look_up(tensor.lookups, tensor.operands[2:], indices, ALWAYS)
+            operands = (make.value(tensor.operands[1], indices), *checks)
+            where = substitute_all(tensor.indices, here | found)
+            self._store(unit.target, where, ALWAYS, operands, domain, tensor.accumulate)
+        else:
+            for tensor, (buffer, written) in zip(unit.tensors, unit.writes):
+                if isinstance(tensor, Reduce | Scan) and placement.over:
+                    value = make.accumulate(tensor, indices, (placement.over,))
+                else:
+                    value = make.compute(tensor, indices)
+                self.computed[tensor] = value
+                if self.is_needed(buffer):
+                    self._store(buffer, substitute_all(written or (), here), ALWAYS, (value,), ())
+
+    def _store(
+        self,
+        buffer: Input,
+        indices: Indices,
+        mask: Mask,
+        operands: tuple[Value, ...],
+        domain: tuple[Axis, ...],
+        accumulate: bool = False,
+    ) -> None:
+        offset = offset_of(indices, buffer.strides)
+        self.stores.append(
+            Store(buffer.dtype, operands, self._argument(buffer), offset, mask, domain, accumulate)
+        )

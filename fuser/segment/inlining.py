@@ -1,0 +1,127 @@
+"""Which tensors are roots, computed once under their own indices. The rest are inlined into their readers.
+
+Being a root costs no memory traffic by itself: a root whose readers all join its kernel stays in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from fuser.ir import ops
+from fuser.ir.dag import consumers_of
+from fuser.ir.graph import Full, Gather, Input, Iota, Pointwise, Reduce, Relayout, Scan, Scatter, Tensor
+from fuser.ir.program import Sizes
+
+MAX_DEPTH = 60  # inlining recurses
+MAX_WORK = 400
+MAX_REPEATED_WORK = 64  # this bound keeps code size linear in the depth of the graph
+MAX_BROADCAST_WORK = 16
+LARGE = 1 << 20  # elements; below this, a launch costs more than arithmetic does
+CHEAP_OPS = {*ops.ARITHMETIC, *ops.COMPARISONS, *ops.INTEGER_ONLY, "where", "fma", "bitcast"}
+ALWAYS_ROOTS = (Reduce, Scan, Scatter)
+
+
+@dataclass
+class Cost:
+    """Of computing a tensor in line: work for each element, and the bytes read of each root or input."""
+
+    work: float = 0
+    depth: int = 0
+    reads: dict[Tensor, float] = field(default_factory=dict)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return isinstance(tensor, Relayout) and len(tensor.pieces) == 1
+
+
+def _own_work(tensor: Tensor) -> float:
+    if isinstance(tensor, Pointwise):
+        if tensor.op == "philox":
+            return 30
+        return 0.25 if tensor.op in ("cast", "copy") else 1 if tensor.op in CHEAP_OPS else 8
+    return 0 if isinstance(tensor, Full) else 0.5 if is_view(tensor) else 1
+
+
+class Inlining:
+    """`tensors` are in order; `written` are those that must reach memory."""
+
+    def __init__(self, tensors: Sequence[Tensor], written: Collection[Tensor], hints: Sizes) -> None:
+        self.consumers = consumers_of(tensors)
+        self.numel = {tensor: tensor.numel.evaluate(hints) for tensor in tensors}
+        self.roots: set[Tensor] = set()
+        self.costs: dict[Tensor, Cost] = {}
+        self._written = written
+        self._look_ahead(tensors)
+        for tensor in tensors:
+            self.costs[tensor] = self._inline_cost(tensor)
+            if self._must_be_root(tensor):
+                self.roots.add(tensor)
+
+    def is_boundary(self, tensor: Tensor) -> bool:
+        """Whether readers get it from where it was computed. A constant is cheaper to make again."""
+        return isinstance(tensor, Input) or (tensor in self.roots and not isinstance(tensor, Full | Iota))
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        return self.numel[tensor] * tensor.dtype.itemsize
+
+    def _look_ahead(self, tensors: Sequence[Tensor]) -> None:
+        """Find the one root that each tensor flows into, if so, and how many of its elements get read."""
+        self._sink: dict[Tensor, Tensor | None] = {}
+        self._elements_read: dict[Tensor, int] = {}
+        self._widest_read: dict[Tensor, int] = {}
+        for tensor in reversed(tensors):
+            consumers = dict.fromkeys(self.consumers[tensor])
+            sinks = {self._sink[consumer] for consumer in consumers}
+            is_end = tensor in self._written or isinstance(tensor, ALWAYS_ROOTS)
+            self._sink[tensor] = tensor if is_end else sinks.pop() if len(sinks) == 1 else None
+            reads = [self._read_by(consumer, tensor) for consumer in consumers]
+            self._elements_read[tensor], self._widest_read[tensor] = sum(reads), max(reads, default=0)
+
+    def _read_by(self, consumer: Tensor, tensor: Tensor) -> int:
+        if is_view(consumer) and consumer not in self._written:
+            return self._widest_read[consumer]
+        is_source = isinstance(consumer, Gather) and tensor is consumer.operands[0]
+        return self.numel[consumer if is_source or is_view(consumer) else tensor]
+
+    def read_cost(self, tensor: Tensor) -> Cost:
+        return Cost(1, 0, {tensor: self.bytes_of(tensor)}) if self.is_boundary(tensor) else self.costs[tensor]
+
+    def _inline_cost(self, tensor: Tensor) -> Cost:
+        cost = Cost(_own_work(tensor))
+        # The pieces of a relayout read through maps of their own, even from one operand.
+        for operand in tensor.operands if isinstance(tensor, Relayout) else dict.fromkeys(tensor.operands):
+            inner = self.read_cost(operand)
+            fraction = min(1, self.numel[tensor] / max(self.numel[operand], 1))
+            cost.work += inner.work
+            cost.depth = max(cost.depth, inner.depth + 1)
+            for leaf, count in inner.reads.items():
+                cost.reads[leaf] = max(cost.reads.get(leaf, 0), count * fraction)
+        return cost
+
+    def _must_be_root(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, Input):
+            return False
+        if tensor in self._written or isinstance(tensor, ALWAYS_ROOTS):
+            return True
+        cost, uses = self.costs[tensor], len(set(self.consumers[tensor]))
+        if cost.depth > MAX_DEPTH or (cost.work > MAX_WORK and not is_view(tensor)):
+            return True
+        if self._widest_read[tensor] >= 2 * self.numel[tensor] and self._is_dear_to_broadcast(tensor):
+            return True
+        if uses == 1 or cost.work <= 4:
+            return False
+        if cost.work * uses > MAX_REPEATED_WORK:
+            return True
+        if self._sink[tensor] is not None or self._elements_read[tensor] <= self.numel[tensor]:
+            return False  # caches serve the repeated reads, or there are none
+        return sum(cost.reads.values()) > 1.25 * self.bytes_of(tensor)
+
+    def _is_dear_to_broadcast(self, tensor: Tensor) -> bool:
+        cost = self.costs[tensor]
+        if not isinstance(tensor, Pointwise) or (tensor.op == "cast" and cost.work < 4):
+            return False
+        # The kernel of a reduction finishes its statistics for free.
+        if any(isinstance(leaf, Reduce) and leaf.numel == tensor.numel for leaf in cost.reads):
+            return True
+        return cost.work > MAX_BROADCAST_WORK and self._widest_read[tensor] >= LARGE

@@ -1,0 +1,155 @@
+"""Merges units into kernels, greedily by the bytes that each merge saves."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import networkx as nx
+import torch
+
+from fuser.ir.graph import Input
+from fuser.ir.program import Call, Program, Segment, Write
+from fuser.ir.summary import Summary
+from fuser.segment.assemble import Assembler
+from fuser.segment.contraction import Contraction
+from fuser.segment.groups import Group, Merger, group_of, is_too_large
+from fuser.segment.tasks import Tasks
+from fuser.segment.units import Unit
+
+NEAREST_READERS = 4  # pairing all readers of a buffer would be quadratic
+MAX_SIDES = 24
+
+Refusal = Callable[[torch.device, Summary], str | None]
+
+
+def segment(program: Program, refusal: Refusal) -> Program:
+    """`refusal` gives the reason why a device's schedulers can't take a kernel, if there is one."""
+    return _Segmenter(program, refusal).run()
+
+
+def _device(unit: Unit) -> torch.device:
+    return unit.writes[0][0].device
+
+
+class _Segmenter:
+    def __init__(self, program: Program, refusal: Refusal) -> None:
+        self.program, self.refusal, self.tasks = program, refusal, Tasks(program)
+        self.inputs = {slot for slot in program.inputs if isinstance(slot, Input)}
+        bases = {v: b for v, b in self.tasks.bases.items() if isinstance(v, Input) and isinstance(b, Input)}
+        self.position = {task: k for task, k in self.tasks.position.items() if isinstance(task, Unit)}
+        self.group = {unit: group_of(unit, program.hints, bases) for unit in self.position}
+        self.dag = Contraction(nx.relabel_nodes(self.tasks.graph, self.group), self._priority)
+        self.cuts: dict[tuple[Unit, Unit], str] = {}
+
+    def _priority(self, node: object) -> int:
+        first = node.units[0] if isinstance(node, Group) else node
+        return self.tasks.position[first]  # type: ignore[index]
+
+    def run(self) -> Program:
+        self._merge_greedily()
+        self._join_pieces()
+        self._batch_unrelated()
+        wanted = {step.buffer for step in self.program.steps if isinstance(step, Write)}
+        cuts: dict[Group, dict[str, None]] = defaultdict(dict)
+        for (producer, consumer), reason in self.cuts.items():
+            if self.group[producer] is not self.group[consumer]:
+                cuts[self.group[consumer]][reason] = None
+        steps: list[Call | Write | Segment] = [
+            self._assemble(node, wanted, tuple(cuts[node])) if isinstance(node, Group) else node
+            for node in nx.lexicographical_topological_sort(self.dag.graph, self._priority)
+        ]
+        return replace(self.program, steps=steps)
+
+    def _candidates(self) -> Iterator[tuple[int, Unit, Unit]]:
+        """Pairs of units, with the bytes saved by putting them in one kernel."""
+        for buffer, tasks in list(self.tasks.readers.items()):
+            if not isinstance(buffer, Input):
+                continue
+            size = buffer.numel.evaluate(self.program.hints) * buffer.dtype.itemsize
+            readers = [task for task in tasks if isinstance(task, Unit)]
+            for writer in self.tasks.writers.get(buffer, ()):
+                if isinstance(writer, Unit):
+                    yield from ((2 * size, writer, reader) for reader in readers)
+            whole = [unit for unit in readers if self.group[unit].numel == buffer.numel]
+            for k, unit in enumerate(whole):
+                yield from ((size, unit, other) for other in whole[k + 1 : k + 1 + NEAREST_READERS])
+
+    def _merge_greedily(self) -> None:
+        pending = [pair for _, *pair in sorted(self._candidates(), key=lambda candidate: -candidate[0])]
+        refused: dict[tuple[Group, Group], str] = {}
+        # A merge can remove the path that blocked an earlier pair, so go round until nothing changes.
+        while True:
+            groups = len(self.dag.graph)
+            for first, second in pending:
+                a, b = self.group[first], self.group[second]
+                if a is b:
+                    continue
+                if not self.dag.can_merge(a, b):
+                    self.cuts[first, second] = "other work has to run between them"
+                    continue
+                merger = Merger(self.program.hints, self.position, self.inputs, self._refusal_on(first))
+                merged = refused.get((a, b)) or merger.merge(a, b)
+                if isinstance(merged, str):
+                    self.cuts[first, second] = refused[a, b] = merged
+                else:
+                    self._replace(a, b, merged)
+            if len(self.dag.graph) == groups:
+                return
+
+    def _refusal_on(self, unit: Unit) -> Callable[[Summary], str | None]:
+        return lambda summary: self.refusal(_device(unit), summary)
+
+    def _replace(self, a: Group, b: Group, merged: Group) -> None:
+        self.dag.merge(a, b, merged)
+        self.group.update(dict.fromkeys(merged.units, merged))
+
+    def _ride_along(self, a: Group, b: Group) -> bool:
+        """Put two groups that don't depend on each other into one launch, if one is pointwise."""
+        host, side = sorted((a, b), key=lambda g: (g.is_pointwise, -g.numel.evaluate(self.program.hints)))
+        sides = [*host.sides, replace(side, sides=[]), *side.sides]
+        if a is b or not side.is_pointwise or len(sides) > MAX_SIDES or is_too_large(a.units + b.units):
+            return False
+        if self.dag.graph.has_edge(a, b) or self.dag.graph.has_edge(b, a) or not self.dag.can_merge(a, b):
+            return False
+        self._replace(a, b, replace(host, sides=sides))
+        return True
+
+    def _join_pieces(self) -> None:
+        """The pieces of one concatenation or pad."""
+        for writers in list(self.tasks.writers.values()):
+            units = [task for task in writers if isinstance(task, Unit)]
+            self._pack(sorted(units, key=lambda unit: self.group[unit].is_pointwise))
+
+    def _batch_unrelated(self) -> None:
+        """Pointwise work with no eager call beside it, such as an optimizer's step on many parameters."""
+        graph = self.dag.graph
+        for generation in list(nx.topological_generations(graph)):
+            batches: dict[torch.device, list[Unit]] = defaultdict(list)
+            for node in sorted(generation, key=self._priority):
+                beside = nx.all_neighbors(graph, node)
+                if isinstance(node, Group) and node.is_pointwise:
+                    if not any(isinstance(other, Call) and other.role != "plain" for other in beside):
+                        batches[_device(node.units[0])].append(node.units[0])
+            for units in batches.values():
+                self._pack(units)
+
+    def _pack(self, units: list[Unit]) -> None:
+        current = None
+        for unit in units:
+            if current is None or not self._ride_along(self.group[current], self.group[unit]):
+                current = unit
+
+    def _assemble(self, group: Group, wanted: set[Input], cuts: tuple[str, ...]) -> Segment:
+        units = group.units
+
+        def is_needed(buffer: Input) -> bool:
+            return buffer in wanted or any(task not in units for task in self.tasks.readers.get(buffer, ()))
+
+        def is_fresh(buffer: Input) -> bool:
+            return buffer not in self.inputs and all(task in units for task in self.tasks.writers[buffer])
+
+        fusion, buffers = Assembler(self.tasks.maker, is_needed, is_fresh).assemble(group)
+        tensors = dict.fromkeys(tensor for unit in units for tensor in (*unit.inlined, *unit.tensors))
+        return Segment(fusion, buffers, tuple(tensors), cuts)

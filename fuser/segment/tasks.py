@@ -1,0 +1,122 @@
+"""A program's units and eager calls, and the order that they must keep."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import pairwise
+
+import networkx as nx
+
+from fuser.ir.dag import consumers_of, in_order
+from fuser.ir.graph import Full, Input, Relayout, Scatter, Tensor, copy
+from fuser.ir.index import ZERO
+from fuser.ir.layout import identity
+from fuser.ir.program import Call, Program, Slot, Write
+from fuser.segment.inlining import Inlining
+from fuser.segment.units import Unit, UnitMaker
+
+Task = Unit | Call
+
+
+def _updates_part_of(tensor: Tensor, buffer: Input, readers: list[Tensor]) -> bool:
+    """Whether the tensor is the buffer with some elements replaced, and nothing else reads the old ones."""
+    if any(reader is not tensor for reader in readers) or buffer not in tensor.operands:
+        return False
+    if isinstance(tensor, Scatter):
+        return buffer not in tensor.operands[1:]
+    return (
+        isinstance(tensor, Relayout)
+        and all(
+            piece.write and (source is not buffer or piece.read.indices == identity(buffer.shape))
+            for source, piece in zip(tensor.operands, tensor.pieces)
+        )
+        and tensor.shape == buffer.shape
+        and len(tensor.pieces) > 1
+    )
+
+
+class Tasks:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.calls = [step for step in program.steps if isinstance(step, Call)]
+        self.bases: dict[Slot, Slot] = {}
+        for call in self.calls:
+            if call.aliases is not None:
+                self.bases[call.result] = self.bases.get(call.aliases, call.aliases)
+        self.updated: set[Input] = set()  # inputs that hold a root, so that their readers come after it
+        self.order: list[Task] = []
+        self.buffers: dict[Tensor, Input] = {}
+        self._make_units()
+        self.position = {task: k for k, task in enumerate(self.order)}
+        self.readers: dict[Slot, list[Task]] = defaultdict(list)
+        self.writers: dict[Slot, list[Task]] = defaultdict(list)
+        self.graph = self._dependencies()
+
+    def _assign_buffers(self, writes: list[Write]) -> dict[Write, Tensor]:
+        """Give roots their buffers. Returns what each write copies from, or computes in place."""
+        consumers = consumers_of(in_order(write.tensor for write in writes))
+        read_eagerly = {slot for call in self.calls for slot in call.reads} | {w.tensor for w in writes}
+        sources = {}
+        for write in writes:
+            tensor = sources[write] = write.tensor
+            if write.in_place:
+                if write.buffer not in read_eagerly and tensor not in self.buffers:
+                    if _updates_part_of(tensor, write.buffer, consumers.get(write.buffer, [])):
+                        self.buffers[tensor] = write.buffer
+                        self.updated.add(write.buffer)
+                if isinstance(tensor, Input):  # another write may overwrite it, as in a swap
+                    sources[write] = copy(tensor)
+            elif not isinstance(tensor, Input):
+                self.buffers.setdefault(tensor, write.buffer)
+        return sources
+
+    def _make_units(self) -> None:
+        writes = [
+            step for step in self.program.steps if isinstance(step, Write) and step.buffer.numel != ZERO
+        ]
+        sources = self._assign_buffers(writes)
+        # The value of an in-place write is a root, so that it has read all it needs before any is overwritten.
+        written = {*self.buffers, *(t for w, t in sources.items() if w.in_place and not isinstance(t, Full))}
+        inlining = Inlining(in_order(sources.values()), written, self.program.hints)
+        self.maker = UnitMaker(inlining, self.buffers, self.program.hints)
+        seen: set[Tensor] = set()
+        for step in self.program.steps:
+            if isinstance(step, Call):
+                self.order.append(step)
+            elif isinstance(step, Write) and step in sources:
+                for tensor in in_order([sources[step]], seen):
+                    if tensor in inlining.roots:
+                        self.order += self.maker.for_root(tensor, step.buffer)
+                if self.buffers.get(sources[step]) is not step.buffer:
+                    self.order += self.maker.for_copy(sources[step], step.buffer)
+
+    def _dependencies(self) -> nx.DiGraph:
+        for task in self.order:
+            reads = task.reads if isinstance(task, Call) else [buffer for buffer, _ in task.reads]
+            writes = [task.result, *task.mutates] if isinstance(task, Call) else [b for b, _ in task.writes]
+            for slot in dict.fromkeys(reads):
+                self.readers[slot].append(task)
+            for slot in writes:
+                self.writers[slot].append(task)
+        graph = nx.DiGraph()
+        graph.add_nodes_from(self.order)
+        graph.add_edges_from(pairwise(call for call in self.calls if call.ordered))
+        overwritten = set(self.program.inputs) - self.updated
+        for slot, readers in self.readers.items():
+            base = self.bases.get(slot, slot)
+            if base in overwritten:  # a functional graph reads only the old values of its inputs
+                later = self.writers.get(base, ())
+                graph.add_edges_from((r, w) for r in readers for w in later if not self._follows(r, w))
+            if slot not in overwritten:
+                graph.add_edges_from(
+                    (w, r) for r in readers for w in self.writers.get(slot, ()) if r is not w
+                )
+        for writers in self.writers.values():
+            if isinstance(last := writers[-1], Unit) and last.scatters:
+                graph.add_edges_from((writer, last) for writer in writers[:-1])
+        return graph
+
+    def _follows(self, reader: Task, writer: Task) -> bool:
+        """Eager calls keep their own order around one that mutates."""
+        both_calls = isinstance(reader, Call) and isinstance(writer, Call)
+        return both_calls and self.position[reader] >= self.position[writer]

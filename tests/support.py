@@ -1,0 +1,47 @@
+"""Running a function through fuser, and comparing all that a caller can see with eager."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fuser
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+
+def twin(tensor, device=None):
+    """A copy with the same strides and storage offset."""
+    length = tensor.untyped_storage().nbytes() // tensor.element_size()
+    storage = tensor.detach().as_strided((length,), (1,), 0).to(device or tensor.device, copy=True)
+    copy = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return copy.detach().requires_grad_(tensor.requires_grad)
+
+
+def assert_matches(got, want, tolerance=None):
+    for actual, expected in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if not isinstance(expected, torch.Tensor):
+            assert actual == expected
+            continue
+        limit = TOLERANCE.get(expected.dtype, 0) if tolerance is None else tolerance
+        torch.testing.assert_close(actual, expected, rtol=limit, atol=limit, equal_nan=True)
+        if expected.numel():
+            assert all(a == e for a, e, n in zip(actual.stride(), expected.stride(), expected.shape) if n > 1)
+
+
+def check(fn, *args, launches=None, tolerance=None, dynamic=False, **options):
+    """Compare results, strides and mutated inputs with eager's. Returns the profile of the compiled call.
+
+    An `arch` describes a GPU for the simulator, so with one the simulator runs even beside a real GPU.
+    """
+    simulated = "arch" in options or options.get("target") == "sim"
+    device = "cpu" if simulated else DEVICE
+    ours, theirs = (tree_map_only(torch.Tensor, lambda t: twin(t, device), args) for _ in range(2))
+    options = {"target": "sim", **options} if simulated else options
+    torch.compiler.reset()
+    with fuser.profile() as profile:
+        got = torch.compile(fn, backend="fuser", fullgraph=True, dynamic=dynamic, options=options)(*ours)
+    assert_matches((got, ours), (fn(*theirs), theirs), tolerance)
+    assert profile.launches, "no kernel ran"
+    assert launches in (None, len(profile.launches)), [launch.name for launch in profile.launches]
+    return profile
