@@ -1,7 +1,11 @@
+import json
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -158,3 +162,29 @@ def test_eight_processes_share_an_empty_cache_after_one_is_killed_in_mid_write(t
     assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
     assert exit_codes(work, 8) == [0] * 8
     assert obtain(tmp_path, sources)[1] == (0, 3)
+
+
+def test_a_second_process_running_the_same_model_compiles_nothing(tmp_path):
+    script = """
+import torch, fuser
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.LayerNorm(16)).to(device)
+x = torch.randn(4, 8, device=device, requires_grad=True)
+with fuser.profile() as seen:
+    got, want = [(y := run(x), torch.autograd.grad(y[0, 0], x)) for run in (fuser.jit(model), model)]
+torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+print(seen.compiles, seen.disk_hits)
+"""
+    variables = os.environ | {"FUSER_CACHE_DIR": str(tmp_path), "FUSER_TRACE": str(tmp_path / "trace.json")}
+    variables.pop("_FUSER_TRACE_RUN", None)
+
+    def run(hash_seed):
+        command, seeded = [sys.executable, "-c", script], variables | {"PYTHONHASHSEED": hash_seed}
+        counts = subprocess.check_output(command, env=seeded, cwd=Path(__file__).parents[2]).split()
+        spans = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+        return *map(int, counts), spans
+
+    kernels, disk_hits, spans = run("1")
+    assert kernels >= 2 and disk_hits == 0 and {"dynamo", "memory cache", "disk cache", "nvrtc"} <= spans
+    compiles, disk_hits, spans = run("2")
+    assert (compiles, disk_hits) == (0, kernels) and "nvrtc" not in spans

@@ -93,6 +93,7 @@ def _serve(connection: Connection) -> None:
         with contextlib.redirect_stderr(io.StringIO()) as output, contextlib.redirect_stdout(output):
             try:
                 torch.compiler.reset()
+                torch.manual_seed(0)
                 reply = "passed", getattr(_import(path), name)(*args, **kwargs)
             except pytest.skip.Exception as skip:
                 reply = "skipped", skip.msg
