@@ -218,6 +218,16 @@ def test_torchs_own_ops_give_the_cpus_values():
 
 
 @under_standin
+def test_ops_that_differ_between_cuda_and_the_cpu():
+    def compute(x):
+        y = x.softmax(-1, dtype=torch.float32)
+        return y, *torch.autograd.grad(y[0], x), (x.int() & 15) >> 1, 2 - x
+
+    x = (3 * torch.randn(8)).half().requires_grad_()
+    torch.testing.assert_close(compute(x.cuda()), compute(x), check_device=False)
+
+
+@under_standin
 def test_waiting_for_the_gpu_is_counted():
     from tools.standin.library import settings
 

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Callable
+from numbers import Number
 from typing import Any
 
 import torch
@@ -93,18 +94,35 @@ def _softmax(op: OpOverload) -> Callable[..., torch.Tensor]:
     return lambda x, dim, half_to_float: op(x.float() if half_to_float else x, dim, False)
 
 
+def _softmax_backward(op: OpOverload) -> Callable[..., torch.Tensor]:
+    return lambda grad, output, dim, input_dtype: op(grad, output, dim, grad.dtype).to(input_dtype)
+
+
+def _on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    # A scalar that torch had wrapped as a tensor arrives as a number, which only some overloads take.
+    unwrapped = any(
+        isinstance(value, Number) and str(formal.type) == "Tensor"
+        for formal, value in zip(op._schema.arguments, args)
+    )
+    if unwrapped and not torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return op.overloadpacket(*args, **kwargs)
+    return op(*args, **kwargs)
+
+
 def _twin(op: OpOverload) -> Callable[..., Any] | None:
     """What computes `op` on CPU tensors, if its CUDA kernel needs replacing."""
     if op.is_view or op.overloadpacket.__name__ in _KEPT:
         return None
     if op in (aten._softmax.default, aten._log_softmax.default):
-        return _softmax(op)
+        return _softmax(op)  # only CUDA's can widen 16-bit inputs
+    if op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
+        return _softmax_backward(op)
     if op is aten.copy_.default:  # registered once for all devices
         return op
     if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CUDA"):
         return None
     if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
-        return op
+        return functools.partial(_on_cpu, op)
     return decomposition_table.get(op)
 
 
