@@ -27,12 +27,12 @@ setup(
         "dev": [
             "build",
             "hypothesis",
-            "mypy",
+            "mypy~=2.5.0",  # the linters are pinned, so that a new rule never fails an old commit
             "nvidia-cuda-cuobjdump",
             "nvidia-cuda-nvdisasm",
             "pytest",
             "pytest-xdist",
-            "ruff",
+            "ruff~=0.17.0",
             "transformers",
             "types-networkx",
         ],
