@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from fuser.backend import CompiledGraph
 from fuser.capture.rehearsal import graphs_of
+from fuser.debug.steps import KernelReport, Step, steps_of
 from fuser.gpu import Gpu
-from fuser.ir.program import Call
 from fuser.options import resolve_options
-from fuser.profile import Fallback
-from fuser.report import KernelReport, Report
+from fuser.report import Report
 from fuser.runtime.executor import SegmentsFailed
 from fuser.runtime.generator import CudaGenerator
 from fuser.runtime.kernel_cache import SizedVariant
@@ -31,10 +30,10 @@ def explain(
     dynamic = bool(options.pop("dynamic", False))
     settled = resolve_options({**options, "arch": arch})
     generator = CudaGenerator(SimTarget(settled), settled)
-    report = Report(settled.gpu.arch)
+    report = Report(settled.gpu.arch, getattr(fn, "__name__", type(fn).__name__))
     for phase, module in graphs_of(fn, args, backward, dynamic):
         if backward or phase == "forward":
-            _add_graph(report, CompiledGraph(module, phase, lambda device: generator, settled))
+            report.steps += _steps(CompiledGraph(module, phase, lambda device: generator, settled))
     return report
 
 
@@ -53,26 +52,25 @@ def _variants(graph: CompiledGraph) -> list[SizedVariant]:
             graph.give_up(graph.executor, failure)
 
 
-def _add_graph(report: Report, graph: CompiledGraph) -> None:
-    for sized in _variants(graph):
-        for binary, spec in zip(sized.variant.binaries, sized.specs()):
-            report.kernels.append(
-                KernelReport(
-                    name=binary.name,
-                    phase=graph.phase,
-                    scheduler=sized.variant.scheduler,
-                    source=binary.source,
-                    ptx=binary.ptx,
-                    cubin=binary.cubin,
-                    grid=spec.grid,
-                    block=spec.block,
-                    shared_bytes=spec.shared_bytes,
-                    registers=binary.registers,
-                    spill_bytes=binary.spill_bytes,
-                )
+def _steps(graph: CompiledGraph) -> Iterator[Step]:
+    variants = _variants(graph)  # first, since a failure gives the graph another executor
+    kernels = {
+        segment: [
+            KernelReport(
+                name=binary.name,
+                phase=graph.phase,
+                scheduler=sized.variant.scheduler,
+                source=binary.source,
+                ptx=binary.ptx,
+                cubin=binary.cubin,
+                grid=spec.grid,
+                block=spec.block,
+                shared_bytes=spec.shared_bytes,
+                registers=binary.registers,
+                spill_bytes=binary.spill_bytes,
             )
-    for step in graph.executor.program.steps:
-        if isinstance(step, Call) and step.role == "library":
-            report.library_calls.append(step.name)
-        elif isinstance(step, Call) and step.role == "fallback":
-            report.fallbacks.append(Fallback(step.name, step.reason))
+            for binary, spec in zip(sized.variant.binaries, sized.specs())
+        ]
+        for segment, sized in zip(graph.executor.script.segments, variants, strict=True)
+    }
+    return steps_of(graph.executor.program, graph.phase, kernels)

@@ -1,0 +1,156 @@
+"""A compiled graph in the user's terms: which of their ops each kernel or eager call computes."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+
+from fuser.capture import eager_ops
+from fuser.ir.fusion import Store
+from fuser.ir.graph import Gather
+from fuser.ir.ops import dtype_name
+from fuser.ir.program import Call, Program, Segment
+from fuser.runtime.target import Dim3
+
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in .*\n(?: {4}(.*))?', re.MULTILINE)
+_TORCH = str(Path(torch.__file__).parent)
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One launch."""
+
+    name: str
+    phase: str
+    scheduler: str
+    source: str = field(repr=False)
+    ptx: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+    registers: int
+    spill_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An ATen op, the ops that it reads, and the user's line that it comes from."""
+
+    name: str
+    result: str
+    file: str
+    line: int
+    code: str
+    operands: tuple[Op, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its role is "fused", "library" or "fallback". `reasons` are those of its cuts, or of its falling back."""
+
+    role: str
+    name: str
+    phase: str
+    ops: Sequence[Op]
+    reasons: Sequence[str] = ()
+    kernels: Sequence[KernelReport] = ()
+    fused_bytes: int = 0
+    unfused_bytes: int = 0
+
+
+def nodes_of(segment: Segment, program: Program) -> list[fx.Node]:
+    """The captured nodes that a segment computes, in the graph's order."""
+    return sorted({program.origins[tensor] for tensor in segment.tensors if tensor in program.origins})
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """`int()` would add a guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def steps_of(
+    program: Program, phase: str, kernels: Mapping[Segment, Sequence[KernelReport]]
+) -> Iterator[Step]:
+    nodes = {segment: nodes_of(segment, program) for segment in kernels}
+    # A node that is recomputed, or that takes two kernels, is shared out among them.
+    sharers = Counter(node for own in nodes.values() for node in own)
+    gathers = {node for tensor, node in program.origins.items() if isinstance(tensor, Gather)}
+    latest: dict[fx.Node, Op] = {}
+    for step in program.steps:
+        if isinstance(step, Segment):
+            ops = [_describe(node, latest) for node in nodes[step]]
+            unfused = sum(_unfused_bytes(node, node in gathers) // sharers[node] for node in nodes[step])
+            name, fused = kernels[step][0].name, _fused_bytes(step, program)
+            yield Step("fused", name, phase, ops, step.cuts, kernels[step], fused, unfused)
+        elif isinstance(step, Call) and step.role != "plain":
+            ops = [_describe(step.origin, latest)] if step.origin else []
+            yield Step(step.role, step.name, phase, ops, [step.reason] if step.reason else [])
+
+
+def _describe(node: fx.Node, latest: dict[fx.Node, Op]) -> Op:
+    operands, seen, pending = {}, set(), node.all_input_nodes
+    while pending:  # past views and other nodes that do no work
+        if (source := pending.pop()) in latest:
+            operands[latest[source]] = None
+        elif source not in seen:
+            seen.add(source)
+            pending += source.all_input_nodes
+    result = ", ".join(f"{dtype_name(t.dtype)}{list(t.shape)}" for t in _tensors(node)[:1])
+    name = eager_ops.name_of(node.target).removeprefix("aten.")
+    latest[node] = Op(name, result, *_users_line(node), tuple(operands))
+    return latest[node]
+
+
+def _users_line(node: fx.Node) -> tuple[str, int, str]:
+    """The innermost frame outside torch, if there is one."""
+    frames = [f for f in _FRAME.findall(node.meta.get("stack_trace") or "") if "rehearsal.py" not in f[0]]
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH)]
+    file, line, code = (own or frames or [("", "0", "")])[-1]
+    return file, int(line), code.strip()
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def _bytes(node: fx.Node) -> int:
+    def elements(tensor: Any) -> int:
+        dims = zip(map(example_size, tensor.shape), map(example_size, tensor.stride()))
+        return math.prod(extent for extent, stride in dims if stride)
+
+    return sum(elements(t) * t.element_size() for t in _tensors(node) if not has_free_unbacked_symbols(t))
+
+
+def _unfused_bytes(node: fx.Node, is_gather: bool) -> int:
+    if eager_ops.does_no_work(node.target):
+        return 0
+    if node.target is torch.ops.aten.copy_.default:  # it stands for an op that eager does in place
+        return 0
+    parts = [user for user in node.users if user.target is operator.getitem]
+    written = sum(map(_bytes, parts or [node]))
+    read = [_bytes(source) for source in node.all_input_nodes]
+    return written + sum(min(count, written) if is_gather else count for count in read)
+
+
+def _fused_bytes(segment: Segment, program: Program) -> int:
+    """Each element that the kernel reads counts once, and so does each that it writes."""
+    elements: Counter[tuple[Any, bool]] = Counter()
+    for access in segment.fusion.accesses:
+        touched = math.prod(axis.extent.evaluate(program.hints) for axis in access.axes)
+        elements[access.argument, isinstance(access, Store)] += touched
+    return sum(
+        min(count, argument.span.evaluate(program.hints)) * argument.dtype.itemsize
+        for (argument, _), count in elements.items()
+    )
