@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fuser.gpu import WARP
 from fuser.ir.index import ONE, ZERO, Expr, IntLike, as_expr, ceil_div, divides, minimum, product
 from fuser.ir.layout import flatten
 from fuser.ir.mask import ALWAYS, Mask, below
@@ -51,13 +50,13 @@ def _is_power_of_two(value: int | None) -> bool:
 
 
 def thread_roles(b: Builder, reduced: Collection[str]) -> ThreadRoles:
-    roles, stride = ThreadRoles(), 1
-    if not divides(WARP, product(b.kernel.extent(name) for name in THREADS)):
-        stride = WARP  # a shuffle needs whole warps
+    roles, stride, warp = ThreadRoles(), 1, b.kernel.warp
+    if not divides(warp, product(b.kernel.extent(name) for name in THREADS)):
+        stride = warp  # a shuffle needs whole warps
     for name in THREADS:
         thread, lanes = b.kernel.dimensions[name], 1
-        if divides(WARP // stride, thread.extent):
-            lanes = WARP // stride
+        if divides(warp // stride, thread.extent):
+            lanes = warp // stride
         elif _is_power_of_two(thread.extent.value):
             lanes = thread.extent.value or 1
         if name in reduced:
@@ -66,7 +65,7 @@ def thread_roles(b: Builder, reduced: Collection[str]) -> ThreadRoles:
             roles.groups.add(thread.expr // lanes, thread.extent // lanes)
         else:
             roles.kept.add(thread.expr, thread.extent)
-        stride = stride * lanes if thread.extent.value == lanes else WARP
+        stride = stride * lanes if thread.extent.value == lanes else warp
     return roles
 
 
@@ -102,7 +101,7 @@ class Accumulator:
         if groups.count != ONE:
             read = self._publish(groups, roles.kept, leads)
             yield
-            steps = (int(min(groups.count.high, 2 * WARP)) - 1).bit_length()
+            steps = (int(min(groups.count.high, 2 * b.kernel.warp)) - 1).bit_length()
             if steps <= len(roles.distances):
                 with b.count("element", self.size) as element:
                     group = roles.lanes.index % (1 << steps)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fuser.gpu import WARP
 from fuser.ir.fusion import Argument
 from fuser.ir.index import ZERO, Axis, Expr, Variable
 from fuser.ir.mask import Mask
@@ -47,6 +48,7 @@ class Kernel:
     label: str
     dimensions: dict[str, Axis]
     index_dtype: torch.dtype
+    warp: int = WARP  # how many threads run in lockstep, and can shuffle
     body: tuple[Statement, ...] = ()
     buffers: list[Buffer] = field(default_factory=list)
     scalars: dict[Variable, HostValue] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fuser.debug.trace import scope
+from fuser.gpu import WARP
 from fuser.lower import phases
 from fuser.lower.barriers import insert_barriers
 from fuser.lower.builder import Builder
@@ -33,7 +34,11 @@ GPU_PASSES: tuple[Pass, ...] = (
 
 
 def lower(
-    schedule: Schedule, label: str, index_dtype: torch.dtype, passes: Sequence[Pass] = GPU_PASSES
+    schedule: Schedule,
+    label: str,
+    index_dtype: torch.dtype,
+    passes: Sequence[Pass] = GPU_PASSES,
+    warp: int = WARP,
 ) -> list[Kernel]:
     """A kernel for each launch. They share the buffers of their global scratch."""
     if grid_reductions(schedule):
@@ -45,7 +50,7 @@ def lower(
     buffers: dict[Stage, list[Buffer]] = {}
     kernels = []
     for launch in launches:
-        b = Builder(Kernel(label if not kernels else f"{label}_finish", launch.dimensions, index_dtype))
+        b = Builder(Kernel(label if not kernels else f"{label}_finish", launch.dimensions, index_dtype, warp))
         with scope("emit"):
             b.kernel.body = b.collect(Emitter(b, indexer, launch, buffers).emit)
         for run in passes:

@@ -1,4 +1,4 @@
-"""Sources to binaries, by the cheapest way: memory, then disk, then NVRTC."""
+"""Sources to binaries, by the cheapest way: memory, then disk, then a compiler."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from fuser.debug import trace
 from fuser.debug.dump import dump
@@ -27,6 +28,16 @@ _memory: OrderedDict[str, Binary] = OrderedDict()
 _memory_lock = threading.Lock()
 
 
+class Compiler(Protocol):
+    name: str
+    suffix: str  # of its source files
+    settings: tuple  # all that decides a binary, besides the source
+
+    def compile(self, source: Source) -> Binary: ...
+
+    def dump(self, source: Source, result: Binary | Exception) -> None: ...
+
+
 def clear_memory_cache() -> None:
     with _memory_lock:
         _memory.clear()
@@ -35,11 +46,14 @@ def clear_memory_cache() -> None:
 def compile_sources(sources: Sequence[Source], capability: int, options: Options) -> list[Binary | Exception]:
     """`Target.compile` for any GPU. Without a usable NVRTC this raises CudaError."""
     trace.follow_environment()
-    if not sources:
-        return []
-    flags = nvrtc.flags(capability, options)
+    return obtain_binaries(sources, _Nvrtc(capability, options), options) if sources else []
+
+
+def obtain_binaries(
+    sources: Sequence[Source], compiler: Compiler, options: Options
+) -> list[Binary | Exception]:
     distinct = list(dict.fromkeys(sources))
-    obtain = partial(_obtain, flags=flags, options=options)
+    obtain = partial(_obtain, compiler=compiler, options=options)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if min(len(distinct), cores) == 1:
         results = list(map(obtain, distinct))
@@ -49,14 +63,14 @@ def compile_sources(sources: Sequence[Source], capability: int, options: Options
             results = list(pool.map(obtain, distinct))
     by_source = dict(zip(distinct, results))
     for source, result in by_source.items():
-        _dump(source, result, options)
+        compiler.dump(source, result)
     return [by_source[source] for source in sources]
 
 
-def _obtain(source: Source, flags: tuple[str, ...], options: Options) -> Binary | Exception:
+def _obtain(source: Source, compiler: Compiler, options: Options) -> Binary | Exception:
     if options.source_dir:
-        source = _edited(source, options.source_dir)
-    key = hashlib.sha256(repr((source.name, source.text, flags, nvrtc.version())).encode()).hexdigest()
+        source = _edited(source, options.source_dir, compiler.suffix)
+    key = hashlib.sha256(repr((source.name, source.text, *compiler.settings)).encode()).hexdigest()
     with trace.scope("memory cache", kernel=source.name), _memory_lock:
         if key in _memory:
             _memory.move_to_end(key)
@@ -68,8 +82,8 @@ def _obtain(source: Source, flags: tuple[str, ...], options: Options) -> Binary 
     from_disk = binary is not None
     if binary is None:
         try:
-            with trace.scope("nvrtc", kernel=source.name):
-                binary = nvrtc.compile_source(source, flags)
+            with trace.scope(compiler.name, kernel=source.name):
+                binary = compiler.compile(source)
         except CompileError as error:
             return error
         with trace.scope("disk cache store", kernel=source.name):
@@ -83,9 +97,9 @@ def _obtain(source: Source, flags: tuple[str, ...], options: Options) -> Binary 
     return binary
 
 
-def _edited(source: Source, folder: Path) -> Source:
+def _edited(source: Source, folder: Path, suffix: str) -> Source:
     """The kernel as it stands in `folder`, where it is first written if absent."""
-    path = folder / f"{source.name}.cu"
+    path = folder / f"{source.name}{suffix}"
     try:
         if not path.exists():
             folder.mkdir(parents=True, exist_ok=True)
@@ -99,14 +113,24 @@ def _edited(source: Source, folder: Path) -> Source:
         ) from error
 
 
-def _dump(source: Source, result: Binary | Exception, options: Options) -> None:
-    if isinstance(result, Exception):
-        dump(options, "cuda", f"{source.name}, which didn't compile", lambda: source.text)
-        return
-    title = f"{result.name}, {result.registers} registers, {result.spill_bytes} bytes spilled"
-    dump(options, "cuda", title, lambda: result.source)
-    dump(options, "ptx", title, lambda: result.ptx)
-    dump(options, "sass", title, lambda: _sass(result))
+class _Nvrtc:
+    name, suffix = "nvrtc", ".cu"
+
+    def __init__(self, capability: int, options: Options) -> None:
+        self.flags, self.options = nvrtc.flags(capability, options), options
+        self.settings: tuple = (self.flags, nvrtc.version())
+
+    def compile(self, source: Source) -> Binary:
+        return nvrtc.compile_source(source, self.flags)
+
+    def dump(self, source: Source, result: Binary | Exception) -> None:
+        if isinstance(result, Exception):
+            dump(self.options, "cuda", f"{source.name}, which didn't compile", lambda: source.text)
+            return
+        title = f"{result.name}, {result.registers} registers, {result.spill_bytes} bytes spilled"
+        dump(self.options, "cuda", title, lambda: result.source)
+        dump(self.options, "ptx", title, lambda: result.ptx)
+        dump(self.options, "sass", title, lambda: _sass(result))
 
 
 def _sass(binary: Binary) -> str:

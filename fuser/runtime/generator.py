@@ -18,7 +18,7 @@ from fuser.lower.kernel_ir import Buffer, HostValue, Kernel
 from fuser.lower.passes import lower
 from fuser.lower.verify import verify_limits
 from fuser.options import Options
-from fuser.runtime.target import LaunchSpec, Pointer, Scalar, Source, Target
+from fuser.runtime.target import GpuTarget, LaunchSpec, Pointer, Scalar, Source, Target
 from fuser.schedule import cuda
 from fuser.schedule.problem import Heuristic, Problem
 from fuser.schedule.schedule import Schedule
@@ -37,7 +37,8 @@ class Generated:
 
 
 class Generator(Protocol):
-    target: Target
+    @property
+    def target(self) -> Target: ...
 
     def refusal(self, summary: Summary) -> str | None: ...
 
@@ -49,7 +50,7 @@ class Generator(Protocol):
 
 
 class CudaGenerator:
-    def __init__(self, target: Target, options: Options) -> None:
+    def __init__(self, target: GpuTarget, options: Options) -> None:
         self.target, self.options = target, options
 
     def refusal(self, summary: Summary) -> str | None:

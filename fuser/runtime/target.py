@@ -63,10 +63,12 @@ Launch = Callable[..., None]
 
 
 class Target(Protocol):
-    gpu: Gpu
-
     def compile(self, sources: Sequence[Source]) -> list[Binary | Exception]:
         """Compile in parallel. A kernel that fails gives its CompileError and doesn't stop the others."""
 
     def prepare(self, binary: Binary, spec: LaunchSpec) -> Launch:
         """Do once whatever need not be done at each launch."""
+
+
+class GpuTarget(Target, Protocol):
+    gpu: Gpu

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from fuser.gpu import Gpu
 from fuser.ir.index import Variable
 from fuser.schedule.cuda.columns import Columns, state_bytes
-from fuser.schedule.cuda.tiling import SPLITS, Level, fewest_threads, finish, max_threads, stages_along, tile
+from fuser.schedule.cuda.tiling import fewest_threads, finish, max_threads
 from fuser.schedule.grid import grid_reductions, write_partials
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR
+from fuser.schedule.tiling import SPLITS, Level, stages_along, tile
 
 MAX_COLS = 8192
 THREAD_ELEMENTS = 8

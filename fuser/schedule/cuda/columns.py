@@ -9,20 +9,12 @@ from fuser.ir import ops
 from fuser.ir.fusion import Reduction
 from fuser.ir.index import Axis, Variable
 from fuser.schedule.cuda.rows import BLOCKS_PER_SM
-from fuser.schedule.cuda.tiling import (
-    SPLITS,
-    Level,
-    finish,
-    loads_in_flight,
-    max_threads,
-    separate_passes,
-    stages_along,
-    tile,
-)
+from fuser.schedule.cuda.tiling import finish, loads_in_flight, max_threads
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic, online_softmax, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
+from fuser.schedule.tiling import SPLITS, Level, separate_passes, stages_along, tile
 
 MAX_STATE_BYTES = 128  # of accumulators, in each thread
 KEPT_REGISTERS = 32

@@ -12,20 +12,12 @@ from fuser.gpu import KIB, Gpu
 from fuser.ir.fusion import Load
 from fuser.ir.index import Expr
 from fuser.schedule.cuda.rows import MIN_BLOCK, Rows
-from fuser.schedule.cuda.tiling import (
-    fewest_threads,
-    finish,
-    loads_in_flight,
-    max_threads,
-    row_vectors,
-    separate_passes,
-    stages_along,
-    tile,
-)
+from fuser.schedule.cuda.tiling import fewest_threads, finish, loads_in_flight, max_threads, row_vectors
 from fuser.schedule.problem import Heuristic, Problem, Traits, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic, online_softmax, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import CLUSTER, UNROLL, VECTOR
+from fuser.schedule.tiling import separate_passes, stages_along, tile
 
 ROW_REGISTERS = 32  # for each thread; with the rest of its state, about 28 warps then fit an SM
 SCRATCH_BYTES = KIB

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fuser.gpu import Gpu
-from fuser.schedule.cuda.tiling import finish, loads_in_flight, stages_along, tile
+from fuser.schedule.cuda.tiling import finish, loads_in_flight
 from fuser.schedule.problem import Problem, Traits
 from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR
+from fuser.schedule.tiling import stages_along, tile
 
 THREADS = 128
 

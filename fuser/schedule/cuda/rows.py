@@ -6,22 +6,12 @@ from dataclasses import dataclass, field
 
 from fuser.gpu import Gpu
 from fuser.ir.index import Expr, Variable
-from fuser.schedule.cuda.tiling import (
-    SPLITS,
-    Level,
-    fewest_threads,
-    finish,
-    loads_in_flight,
-    max_threads,
-    peel,
-    row_vectors,
-    stages_along,
-    tile,
-)
+from fuser.schedule.cuda.tiling import fewest_threads, finish, loads_in_flight, max_threads, peel, row_vectors
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
+from fuser.schedule.tiling import SPLITS, Level, stages_along, tile
 
 MIN_BLOCK = 128
 BLOCKS_PER_SM = 4

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fuser.schedule.cuda.rows import MIN_BLOCK
-from fuser.schedule.cuda.tiling import finish, stages_along, tile
+from fuser.schedule.cuda.tiling import finish
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR
+from fuser.schedule.tiling import stages_along, tile
 
 COLUMN_LOADS = 8
 

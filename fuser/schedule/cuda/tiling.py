@@ -6,37 +6,15 @@ from collections.abc import Sequence
 
 from fuser.gpu import VECTOR_BYTES, WARP, Gpu
 from fuser.ir.fusion import Load
-from fuser.ir.index import ZERO, Axis, Expr, IntLike, size
+from fuser.ir.index import ZERO, Axis, Expr
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above, power_of_two_below
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import THREADS, UNROLL, VECTOR, Nest, Stage
+from fuser.schedule.stage import THREADS, VECTOR, Nest, Stage
+from fuser.schedule.tiling import stages_along, tile
 
 BYTES_IN_FLIGHT = 64  # for each thread; at half occupancy that makes 64 KiB an SM
 MIN_PEELED_ROW = 2048
-
-# How many blocks share a reduction. It is given at launch, so that it doesn't multiply the kernels.
-SPLITS = size("splits")
-
-Level = tuple[str, IntLike, str | None]  # a loop's name, extent and binding
-
-
-def tile(s: Schedule, nest: Nest, axis: Axis, outer: tuple[str, str | None], *levels: Level) -> list[Axis]:
-    """Split an axis into an outer loop and these levels, outermost first, and bind them."""
-    loops = []
-    for k, (name, extent, _) in reversed(list(enumerate(levels))):
-        axis, inner = s.split(nest, axis, extent, names=(f"{levels[k - 1][0]}s" if k else outer[0], name))
-        loops.insert(0, inner)
-    loops.insert(0, axis)
-    for loop, binding in zip(loops, (outer[1], *(level[2] for level in levels))):
-        if binding == UNROLL:
-            s.unroll(nest, loop)
-        elif binding == VECTOR:
-            s.reorder(nest, *(other for other in nest.loops if other != loop), loop)
-            s.vectorize(nest, loop, required=False)
-        elif binding:
-            s.parallelize(nest, loop, binding)
-    return loops
 
 
 def max_threads(gpu: Gpu) -> int:
@@ -71,23 +49,6 @@ def peel(s: Schedule, nest: Nest, col: Axis, shift: Expr) -> Axis:
         if shift == ZERO
         else s.widen(nest, col, col.extent + int(shift.high), shift=shift, name="aligned")
     )
-
-
-def stages_along(s: Schedule, axes: Sequence[Axis]) -> list[Stage]:
-    return [stage for stage in s.stages if not {*stage.axes, *stage.reduced}.isdisjoint(axes)]
-
-
-def separate_passes(s: Schedule, traits: Traits, reduced: Axis, keep: Sequence[Stage] = ()) -> None:
-    """Let each pass over the reduced axis compute what it needs anew, from memory or from `keep`."""
-    ends: dict[float, list[Stage]] = {}
-    for stage in stages_along(s, [reduced]):
-        if stage.value and (stage.is_store or stage.is_reduction):
-            # What is overwritten may be loaded again until the last pass.
-            number = float("inf") if s.flow.overwritten_by(stage) else traits.passes[stage.value]
-            ends.setdefault(number, []).append(stage)
-    kept = [*keep, *(stage for stage in s.stages if reduced not in stage.axes)]
-    for number in sorted(ends)[1:]:
-        s.recompute(ends[number], kept)
 
 
 def finish(s: Schedule, traits: Traits, nest: Nest, hoisted: Sequence[Stage] = ()) -> Schedule:

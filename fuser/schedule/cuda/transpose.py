@@ -10,11 +10,12 @@ from fuser.ir.digits import Digit, as_digit
 from fuser.ir.fusion import Load, Store, Value
 from fuser.ir.index import ONE, Axis, axis, by_index, divides
 from fuser.ir.vectors import run_length
-from fuser.schedule.cuda.tiling import finish, stages_along, tile
+from fuser.schedule.cuda.tiling import finish
 from fuser.schedule.problem import Problem, Traits, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
+from fuser.schedule.tiling import stages_along, tile
 
 THREADS = 128
 SECTOR_BYTES = 32
