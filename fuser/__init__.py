@@ -7,7 +7,7 @@ from fuser.gpu import Gpu
 from fuser.jit import jit
 from fuser.profile import profile
 
-from fuser import sim  # isort: skip
+from fuser import lang, sim  # isort: skip
 
 __all__ = [
     "CompileError",
@@ -19,6 +19,7 @@ __all__ = [
     "ScheduleError",
     "explain",
     "jit",
+    "lang",
     "profile",
     "sim",
 ]

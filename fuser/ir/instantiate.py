@@ -28,7 +28,7 @@ class Instantiator(ValueBuilder):
     def __init__(self, boundary: Boundary) -> None:
         super().__init__()
         self._boundary = boundary
-        self._checks: dict[Axis, Check] = {}
+        self.checks: dict[Axis, Check] = {}
         self._lookups: dict[tuple, Check] = {}
         self.instances: dict[tuple[Tensor, Indices, Mask], Value] = {}
 
@@ -86,14 +86,14 @@ class Instantiator(ValueBuilder):
             if key not in self._lookups:
                 new = axis(f"index{len(self._lookups)}", lookup.axis.extent)
                 check = Check(torch.int64, (raw, *self._checks_of(mask)), new, lookup.wraps, mask)
-                self._lookups[key] = self._checks[new] = check
+                self._lookups[key] = self.checks[new] = check
             found[lookup.axis] = self._lookups[key].axis.expr
             checks.append(self._lookups[key])
         return found, checks
 
     def _checks_of(self, *users: Expr | Mask) -> tuple[Value, ...]:
         used = frozenset().union(*(user.axes for user in users))
-        return tuple(check for a, check in self._checks.items() if a in used)
+        return tuple(check for a, check in self.checks.items() if a in used)
 
     def load(
         self, argument: Argument, shape: Indices, strides: Indices, indices: Indices, mask: Mask
@@ -104,10 +104,10 @@ class Instantiator(ValueBuilder):
         return self.add(Load(argument.dtype, self._checks_of(offset, mask), argument, offset, mask))
 
     def accumulate(
-        self, tensor: graph.Reduce | graph.Scan, indices: Indices, over: tuple[Axis, ...]
+        self, tensor: graph.Reduce | graph.Scan, indices: Indices, over: tuple[Axis, ...], mask: Mask = ALWAYS
     ) -> Value:
         """A reduction or scan, with its operands at `indices`."""
-        operands = [self.value(operand, indices) for operand in tensor.operands]
+        operands = [self.value(operand, indices, mask) for operand in tensor.operands]
         if isinstance(tensor, graph.Scan):
             return self.add(Running(tensor.dtype, tuple(operands), tensor.kind, *over))
         return self.reduce(tensor.kind, over, *operands)[tensor.part]

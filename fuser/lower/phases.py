@@ -8,6 +8,7 @@ from functools import reduce
 from fuser.errors import ScheduleError
 from fuser.ir.index import ONE, Axis, axis, maximum
 from fuser.schedule.dataflow import Dataflow
+from fuser.schedule.placement import check_loops
 from fuser.schedule.stage import BLOCKS, CLUSTER, PARALLEL, Stage
 
 
@@ -33,6 +34,8 @@ def _after(flow: Dataflow, stages: list[Stage], starts: list[Stage], barred: set
 
 
 def launches(flow: Dataflow) -> list[Launch]:
+    for stage in flow.stages:
+        check_loops(flow, stage)
     consumers = flow.consumers()
     ends = {stage for stage in flow.stages if stage.ends_launch}
     second = (

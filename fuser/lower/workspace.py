@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
+from fuser.gpu import VECTOR_BYTES
 from fuser.ir.index import ZERO, Expr, ceil_div, maximum
 from fuser.lower import kernel_ir as ir
 from fuser.lower.barriers import Hazards, share_bytes
@@ -23,14 +24,19 @@ def plan_workspace(b: Builder) -> None:
     placed: list[Buffer] = []
     for buffer in sorted(kernel.shared, key=lambda buffer: -buffer.alignment):
         rivals = [other for other in placed if lives.overlap(buffer, other)]
-        ends = [_aligned(other.offset + other.nbytes, buffer.alignment) for other in rivals]
+        ends = [_aligned(_end(other), buffer.alignment) for other in rivals]
         for buffer.offset in (ZERO, *sorted(ends, key=lambda end: end.low)):
             if not any(share_bytes(buffer, other) for other in rivals):
                 break
         else:  # run-time sizes leave it open which rival ends last
             buffer.offset = _aligned(reduce(maximum, ends), buffer.alignment)
         placed.append(buffer)
-    kernel.shared_bytes = reduce(maximum, (buffer.offset + buffer.nbytes for buffer in placed))
+    kernel.shared_bytes = reduce(maximum, map(_end, placed))
+
+
+def _end(buffer: Buffer) -> Expr:
+    """NVRTC may merge three adjacent reads into one of four, so a buffer ends on a whole vector."""
+    return buffer.offset + _aligned(buffer.nbytes, VECTOR_BYTES)
 
 
 def _aligned(offset: Expr, alignment: int) -> Expr:

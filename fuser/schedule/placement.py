@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from fuser.errors import ScheduleError
 from fuser.ir.index import Axis
 from fuser.schedule.dataflow import Dataflow
 from fuser.schedule.stage import PARALLEL, UNROLL, VECTOR, Nest, Stage
+
+
+@contextmanager
+def all_or_nothing(flow: Dataflow) -> Iterator[None]:
+    """A refusal half way through leaves every stage as it was."""
+    saved = [(stage, list(stage.loops), dict(stage.bindings), stage.shared_loops) for stage in flow.stages]
+    try:
+        yield
+    except ScheduleError:
+        for stage, *state in saved:
+            stage.loops, stage.bindings, stage.shared_loops = state  # type: ignore[assignment]
+        raise
 
 
 def _determine(flow: Dataflow, loops: Sequence[Axis], wanted: Collection[Axis]) -> set[Axis]:
@@ -54,11 +67,18 @@ def transform_like(flow: Dataflow, reference: Nest, stages: Sequence[Stage]) -> 
             continue
         own = (*stage.axes, *stage.reduced)
         _adopt(flow, stage, reference, _loops_for(flow, reference, own), own)
-        check_reduction_loops(flow, stage)
+        check_loops(flow, stage)
         done[key] = stage
 
 
-def check_reduction_loops(flow: Dataflow, stage: Stage) -> None:
+def check_loops(flow: Dataflow, stage: Stage) -> None:
+    """What a stage's loops must satisfy, and may not once it has taken some from another stage."""
+    for loop in stage.loops:
+        dimension = stage.bindings.get(loop)
+        if dimension in PARALLEL and stage.parallel[dimension] != loop:
+            raise ScheduleError(
+                f"{stage} would bind both axis {loop} and {stage.parallel[dimension]} to {dimension}"
+            )
     inside = frozenset().union(*map(flow.axes.lineage, stage.reduced))
     for loop in stage.loops:
         if flow.reduces(stage, loop):
@@ -93,7 +113,7 @@ def _share(
         stage.bindings.pop(loop, None)
         if loop in reference.bindings:
             stage.bindings[loop] = reference.bindings[loop]
-    check_reduction_loops(flow, stage)
+    check_loops(flow, stage)
     return leading
 
 

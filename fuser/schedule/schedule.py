@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -22,13 +22,17 @@ S = TypeVar("S", bound="Schedule")
 MAX_UNROLL = 1024
 
 
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple | set) else value
+
+
 def primitive(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
     """Record the call, so that the schedule can be shown and replayed."""
 
     @functools.wraps(method)
     def recorded(self: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
         result = method(self, *args, **kwargs)
-        self.history.append((method, args, kwargs))
+        self.history.append((method, _frozen(args), {key: _frozen(value) for key, value in kwargs.items()}))
         return result
 
     return recorded
@@ -188,9 +192,10 @@ class Schedule:
             member.bindings[loop] = kind
 
     @primitive
-    def transform_like(self, reference: Nest, stages: Iterable[Stage] | None = None) -> None:
+    def transform_like(self, reference: Nest, stages: Sequence[Stage] | None = None) -> None:
         """Give each stage (all, by default) the reference's loops and bindings, on the axes that it has."""
-        placement.transform_like(self.flow, reference, self.stages if stages is None else list(stages))
+        with placement.all_or_nothing(self.flow):
+            placement.transform_like(self.flow, reference, self.stages if stages is None else list(stages))
 
     @primitive
     def compute_at(self, producer: Stage, consumer: Stage, axis: AxisRef) -> None:
@@ -200,10 +205,11 @@ class Schedule:
         for i: for j: c = f(p[i][j])   ->        for j: p[j] = ...
                                                  for j: c = f(p[j])
         """
-        placement.compute_at(self.flow, producer, consumer, self.axis_of(consumer, axis))
+        with placement.all_or_nothing(self.flow):
+            placement.compute_at(self.flow, producer, consumer, self.axis_of(consumer, axis))
 
     @primitive
-    def inline(self, hoisted: Iterable[Stage] = ()) -> None:
+    def inline(self, hoisted: Sequence[Stage] = ()) -> None:
         """Compute every stage in as many of its consumers' loops as they have in common.
 
         `hoisted` stages stay outside unrolled loops, so that several loads are in flight at once.
@@ -252,7 +258,7 @@ class Schedule:
 
     @primitive
     def cache_read(
-        self, stage: Stage, memory: str = "local", consumers: Iterable[Stage] | None = None
+        self, stage: Stage, memory: str = "local", consumers: Sequence[Stage] | None = None
     ) -> Stage:
         """Copy a stage into `memory`, and let its consumers (all, by default) read the copy."""
         if stage.is_store:
@@ -331,7 +337,7 @@ class Schedule:
         def translate(argument: Any) -> Any:
             if isinstance(argument, Nest):
                 return next(nest for nest in (*twin._nests, *twin.flow.stages) if nest.name == argument.name)
-            return [translate(item) for item in argument] if isinstance(argument, list | set) else argument
+            return tuple(map(translate, argument)) if isinstance(argument, tuple) else argument
 
         for method, args, kwargs in self.history:
             getattr(twin, method.__name__)(

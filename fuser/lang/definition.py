@@ -1,0 +1,90 @@
+"""The tensors of a fusion: declared one by one, or captured from a PyTorch function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from fuser.capture.decompositions import decompositions
+from fuser.capture.translate import translate
+from fuser.errors import ScheduleError
+from fuser.ir import graph, index, ops
+from fuser.ir.graph import Input, Tensor
+from fuser.ir.index import Expr, IntLike
+from fuser.ir.layout import as_indices, dense_strides
+from fuser.ir.program import Call, Write
+
+SIZE_PREFIX = "size_"  # keeps a user's names apart from C++'s and the compiler's
+REDUCTIONS = ("sum", "prod", "min", "max", "argmin", "argmax", "any", "all", "welford")
+
+
+def size(name: str, multiple_of: int = 1) -> Expr:
+    """A positive integer that a call gives: by an input's shape, or else as a keyword."""
+    if not (name.isidentifier() and name.isascii()) or multiple_of < 1:
+        raise ScheduleError(
+            f"a size needs an ASCII identifier and a positive multiple: got {name!r}, {multiple_of}"
+        )
+    return index.size(SIZE_PREFIX + name).expr * multiple_of
+
+
+def tensor(shape: Iterable[IntLike], dtype: torch.dtype = torch.float32) -> Tensor:
+    """A contiguous input."""
+    extents = as_indices(shape)
+    if dtype not in ops.DTYPES or any(extent.low < 1 for extent in extents):
+        raise ScheduleError(f"an input needs positive extents and a real dtype: got {list(extents)}, {dtype}")
+    return Input(extents, dtype, (), dense_strides(extents))
+
+
+def _check_dims(source: Tensor, dims: Iterable[int]) -> None:
+    for dim in dims:
+        if not -source.rank <= dim < source.rank:
+            raise ScheduleError(f"a tensor of shape {list(source.shape)} has no dimension {dim}")
+
+
+def reduce(kind: str, source: Tensor, *dims: int) -> Any:
+    """Reduce these dimensions, or all. "welford" gives the mean and the sum of squared deviations."""
+    if kind not in REDUCTIONS or (kind == "welford" and not source.dtype.is_floating_point):
+        raise ScheduleError(f"can't reduce {source.dtype} by {kind!r}: choose from {', '.join(REDUCTIONS)}")
+    _check_dims(source, dims)
+    if kind in ("any", "all"):
+        source, kind = source.to(torch.bool), "max" if kind == "any" else "min"
+    parts = graph.reduce(kind, source, dims or range(source.rank))
+    if kind.startswith("arg"):
+        return parts[1].to(torch.int64)
+    return parts[:2] if kind == "welford" else parts[0].to(source.dtype)
+
+
+def scan(kind: str, source: Tensor, dim: int) -> Tensor:
+    """The running "sum", "prod", "min" or "max" along a dimension."""
+    if kind not in REDUCTIONS[:4]:
+        raise ScheduleError(f"can't scan by {kind!r}: choose from {', '.join(REDUCTIONS[:4])}")
+    _check_dims(source, [dim])
+    return graph.scan(kind, source, dim)
+
+
+def capture(
+    function: Callable[..., Any], *examples: torch.Tensor, dynamic: bool = False
+) -> tuple[list, list]:
+    """The inputs and outputs of a function of tensors, as a fusion. With `dynamic`, its sizes may vary."""
+
+    def flat(*args: torch.Tensor) -> list[torch.Tensor]:
+        return [result.clone() for result in tree_leaves(function(*args))]  # a view has to be written too
+
+    contiguous = [torch.empty(example.shape, dtype=example.dtype) for example in examples]
+    mode = "symbolic" if dynamic else "fake"
+    module = make_fx(torch.func.functionalize(flat), decompositions(), tracing_mode=mode)(*contiguous)
+    program = translate(module, lambda device: True)
+    for step in program.steps:
+        if isinstance(step, Call) or (isinstance(step, Write) and step.in_place):
+            what = (
+                f"{step.name or 'a constant tensor'} {step.reason}"
+                if isinstance(step, Call)
+                else "a mutation"
+            )
+            raise ScheduleError(f"one kernel can't hold this function, because of {what.strip()}")
+    written = {step.buffer: step.tensor for step in program.steps if isinstance(step, Write)}
+    return list(program.inputs), [written[buffer] for buffer in program.outputs]

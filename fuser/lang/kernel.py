@@ -1,0 +1,104 @@
+"""A hand-scheduled fusion, as a function of tensors."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from fuser.errors import ScheduleError
+from fuser.ir.index import Expr, Variable
+from fuser.ir.layout import dense_strides
+from fuser.ir.program import Sizes
+from fuser.lang.assemble import Assembly
+from fuser.lang.definition import SIZE_PREFIX
+from fuser.options import Options
+from fuser.runtime.cuda_target import CudaTarget
+from fuser.runtime.executor import MAX_PLANS
+from fuser.runtime.generator import CudaGenerator
+from fuser.runtime.kernel_cache import SizedVariant, Variant, compile_variants
+from fuser.runtime.sim_target import SimTarget
+from fuser.runtime.specialize import Specializer
+from fuser.runtime.target import Launch
+from fuser.runtime.tensors import conform
+from fuser.schedule.schedule import Schedule
+
+NAME = "hand-written"
+
+
+class Kernel:
+    """Call it with the inputs, and with a keyword for each size that no shape gives. It has no gradient."""
+
+    def __init__(self, assembly: Assembly, schedule: Schedule, options: Options) -> None:
+        self._assembly, self._schedule, self._options = assembly, schedule, options
+        self._variant = lru_cache(maxsize=None)(self._generate)
+        self._launch = lru_cache(maxsize=MAX_PLANS)(self._prepare)
+        self._specializer = Specializer(assembly.fusion)
+        extents = [loop.extent for stage in schedule.stages for loop in stage.loops]
+        extents += [extent for tensor in (*assembly.inputs, *assembly.outputs) for extent in tensor.shape]
+        variables = {*self._specializer.sizes, *(v for extent in extents for v in extent.variables)}
+        self.sizes = {v.name.removeprefix(SIZE_PREFIX): v for v in sorted(variables, key=lambda v: v.rank)}
+        self.source = "\n".join(g.source.text for g in self._variant(None, torch.int32).generated)
+
+    def _generate(self, gpu_index: int | None, index_dtype: torch.dtype) -> Variant:
+        options = self._options
+        target = SimTarget(options) if gpu_index is None else CudaTarget(gpu_index, options)
+        return Variant.of(self._schedule, NAME, index_dtype, CudaGenerator(target, options))
+
+    def _prepare(self, device: torch.device, values: tuple[tuple[Variable, int], ...]) -> Launch:
+        if device.type != "cuda" and (device.type, self._options.target) != ("cpu", "sim"):
+            raise ScheduleError(
+                'a hand-written schedule runs on CUDA tensors, or on CPU ones with target="sim"'
+            )
+        sizes = dict(values)
+        gpu_index = device.index if device.type == "cuda" else None
+        sized = SizedVariant(self._variant(gpu_index, self._specializer.index_dtype(sizes)), sizes)
+        sized.specs()  # limits are checked before anything is compiled
+        compile_variants([sized.variant])
+        if sized.variant.error:
+            raise sized.variant.error
+        return sized.prepare(device)
+
+    def __call__(self, *tensors: torch.Tensor, **keywords: int) -> Any:
+        assembly, sizes = self._assembly, self._bind(tensors, keywords)
+
+        def numbers(extents: tuple[Expr, ...]) -> tuple[int, ...]:
+            return tuple(extent.evaluate(sizes) for extent in extents)
+
+        device = tensors[0].device if tensors else torch.get_default_device()
+        launch = self._launch(device, tuple(sizes.items()))
+        inputs = [
+            conform(tensor.detach(), numbers(declared.shape), numbers(dense_strides(declared.shape)), True)
+            for tensor, declared in zip(tensors, assembly.inputs)
+            if declared in assembly.read
+        ]
+        outputs = [torch.empty(numbers(x.shape), dtype=x.dtype, device=device) for x in assembly.outputs]
+        launch(*inputs, *outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _bind(self, tensors: tuple[torch.Tensor, ...], keywords: dict[str, int]) -> Sizes:
+        declared = self._assembly.inputs
+        if len(tensors) != len(declared) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+            raise TypeError(f"the kernel takes {len(declared)} tensors: {declared}")
+        if unknown := keywords.keys() - self.sizes.keys():
+            raise TypeError(f"the kernel has no size {sorted(unknown)}: it has {list(self.sizes)}")
+        sizes = {self.sizes[name]: value for name, value in keywords.items()}
+        for tensor, wanted in zip(tensors, declared):
+            for length, extent in zip(tensor.shape, wanted.shape):
+                for variable in extent.variables if len(extent.variables) == 1 else ():
+                    start, step = (extent.evaluate({variable: k}) for k in (0, 1))
+                    sizes.setdefault(variable, (length - start) // max(step - start, 1))
+        for name, variable in self.sizes.items():
+            if not isinstance(sizes.get(variable), int) or sizes[variable] < variable.low:
+                raise ValueError(
+                    f"size {name} must be an integer of at least {variable.low}: got {sizes.get(variable)}"
+                )
+        for tensor, wanted in zip(tensors, declared):
+            shape = tuple(extent.evaluate(sizes) for extent in wanted.shape)
+            if (tensor.shape, tensor.dtype, tensor.device) != (shape, wanted.dtype, tensors[0].device):
+                got = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+                raise ValueError(
+                    f"expected {wanted}, here {list(shape)} on {tensors[0].device}, and got {got}"
+                )
+        return sizes
