@@ -138,3 +138,4 @@ def run_on_cpu() -> None:
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
+    torch._C._cuda_sleep = lambda cycles: None  # timers launch this kernel, which is outside ATen
