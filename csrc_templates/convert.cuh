@@ -42,6 +42,42 @@ __device__ __forceinline__ float round_to_bfloat16(float x) {
 #endif
 }
 
+typedef unsigned char float8_e4m3fn;
+
+typedef unsigned char float8_e5m2;
+
+// The code of the float8 nearest to a magnitude, ties to even. Too large a magnitude gives too large a code.
+template <int mantissa_bits, int bias>
+__device__ __forceinline__ unsigned nearest_float8(float magnitude) {
+  constexpr int dropped = 23 - mantissa_bits;
+  const unsigned bits = __float_as_uint(magnitude);
+  if (bits < (128 - bias) << 23) return __float2uint_rn(magnitude * (1 << (bias - 1 + mantissa_bits)));
+  return (bits - ((127 - bias) << 23) + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+}
+
+// It has no infinity, and saturates.
+__device__ __forceinline__ float8_e4m3fn to_float8_e4m3fn(float x) {
+#if __CUDA_ARCH__ >= 890
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+#else
+  return (x != x ? 0x7f : min(nearest_float8<3, 7>(fabsf(x)), 0x7eu)) | (__float_as_uint(x) >> 24 & 0x80);
+#endif
+}
+
+// Read as a float16, its bits are 256 times too small.
+__device__ __forceinline__ float from_float8_e4m3fn(float8_e4m3fn x) {
+  return (x & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : from_float16((x & 0x80) << 8 | (x & 0x7f) << 7) * 256;
+}
+
+// It overflows to infinity, which the hardware's conversion can't.
+__device__ __forceinline__ float8_e5m2 to_float8_e5m2(float x) {
+  return (x != x ? 0x7f : min(nearest_float8<2, 15>(fabsf(x)), 0x7cu)) | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+__device__ __forceinline__ float from_float8_e5m2(float8_e5m2 x) { return from_float16(x << 8); }
+
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(From x) {
   To result;

@@ -26,6 +26,14 @@ class Unsupported(Exception):
     """This use of the op has to run in eager. The message says why."""
 
 
+class NeedsFixedOrder(Unsupported):
+    """A kernel's result would depend on its threads' order, and the user has asked for determinism."""
+
+
+class Rejected(Unsupported):
+    """Eager raises an error for this call, so it is left to do that."""
+
+
 @dataclass(frozen=True)
 class Site:
     """One call. `shapes` and `dtypes` are its results'; `examples` are its arguments as fake tensors."""
@@ -34,6 +42,7 @@ class Site:
     dtypes: list[torch.dtype]
     examples: tuple[Any, ...]
     device: torch.device
+    deterministic: bool
 
     @property
     def shape(self) -> Indices:
@@ -67,17 +76,19 @@ def widen(operand: Operand, dtype: torch.dtype | None = None) -> Tensor:
     return as_tensor(operand, ops.compute_dtype(dtype))
 
 
-def lowers(*targets: Any) -> Callable[[F], F]:
-    """Register an entry for these overloads. A whole packet stands for its functional overloads."""
+def functional_overloads(*targets: Any) -> list[Any]:
+    """A whole packet stands for its overloads."""
+    overloads = [
+        getattr(target, name) if name else target
+        for target in targets
+        for name in (target.overloads() if hasattr(target, "overloads") else [None])
+    ]
+    return [op for op in overloads if not op._schema.is_mutable]
 
+
+def lowers(*targets: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
-        for target in targets:
-            overloads = (
-                [getattr(target, name) for name in target.overloads()]
-                if hasattr(target, "overloads")
-                else [target]
-            )
-            LOWERINGS.update({op: function for op in overloads if not op._schema.is_mutable})
+        LOWERINGS.update(dict.fromkeys(functional_overloads(*targets), function))
         return function
 
     return register

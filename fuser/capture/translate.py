@@ -17,14 +17,17 @@ from torch.utils._pytree import tree_leaves
 
 from fuser.capture import eager_ops
 from fuser.capture import lowerings as _register_lowerings  # noqa: F401
-from fuser.capture.registry import LOWERINGS, Site, Unsupported, aten
+from fuser.capture.randomness import DRAWS_SEEDS
+from fuser.capture.registry import LOWERINGS, NeedsFixedOrder, Rejected, Site, Unsupported, aten
+from fuser.capture.rejections import rejection
 from fuser.capture.symbols import Symbols
 from fuser.ir import ops
 from fuser.ir.dag import in_order
 from fuser.ir.graph import Input, Tensor, full
-from fuser.ir.index import Expr
+from fuser.ir.index import ZERO, Expr
 from fuser.ir.program import Call, Handle, Program, Slot, Write, slots_in
 
+DETERMINISTIC = "fuser_deterministic"  # a key of a graph module's `meta`
 _SCALAR_DTYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
 
 
@@ -171,7 +174,7 @@ class _Translator:
         try:
             return self._lazily(node, example)
         except Unsupported as refusal:
-            return self._eagerly(node, example, str(refusal))
+            return self._eagerly(node, example, refusal)
 
     def _lazily(self, node: fx.Node, example: Any) -> Any:
         in_place = node.target is aten.copy_.default
@@ -195,8 +198,17 @@ class _Translator:
             raise Unsupported("it overwrites something other than an input")
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: self._operand(arg, node, device))
         shapes = [self.symbols.convert_all(tensor.shape) or () for tensor in tensors]
-        site = Site(shapes, [t.dtype for t in tensors], fx.map_arg(node.args, _example), device)  # type: ignore[arg-type]
-        made = lowering(site, *args, **kwargs)
+        examples: Any = fx.map_arg((node.args, node.kwargs), _example)
+        if complaint := rejection(node.target, *examples):
+            raise (Rejected if device.type == "cpu" else Unsupported)(
+                f"eager on the CPU rejects it: {complaint}"
+            )
+        deterministic = self.module.meta.get(DETERMINISTIC, False)
+        site = Site(shapes, [t.dtype for t in tensors], examples[0], device, deterministic)
+        if all(ZERO in shape for shape in shapes):
+            made = [0] * len(results) if isinstance(example, list | tuple) else 0
+        else:
+            made = lowering(site, *args, **kwargs)
         held: list[Held | None] = []
         for result, value in zip(results, made if isinstance(example, list | tuple) else [made], strict=True):
             if result is not None:
@@ -242,7 +254,7 @@ class _Translator:
             e.device.type == "cpu" and not e.dim() for e in examples if isinstance(e, torch.Tensor)
         )
 
-    def _eagerly(self, node: fx.Node, example: Any, reason: str) -> Any:
+    def _eagerly(self, node: fx.Node, example: Any, refusal: Unsupported) -> Any:
         target, args = node.target, self._in_memory(node.args)
         examples = tree_leaves([_example(n) for n in (node, *node.all_input_nodes)])
         devices = {e.device for e in examples if isinstance(e, torch.Tensor)}
@@ -256,15 +268,17 @@ class _Translator:
         )
         call.name, call.ordered = eager_ops.name_of(target), eager_ops.has_effect(target)
         call.mutates = slots_in([args[k] for k in eager_ops.mutated_positions(target) if k < len(args)])
-        if eager_ops.is_library(target) or is_transfer:
+        if eager_ops.is_library(target) or is_transfer or isinstance(refusal, NeedsFixedOrder):
             call.role = "library"
         elif not (
             eager_ops.does_no_work(target)
             or call.name.startswith("aten.sym_")
             or not devices
+            or DRAWS_SEEDS in node.meta
+            or isinstance(refusal, Rejected)
             or self._is_host_scalar(node)
         ):
-            call.role, call.reason = "fallback", reason
+            call.role, call.reason = "fallback", str(refusal)
         if (
             eager_ops.is_view(target)
             or call.mutates

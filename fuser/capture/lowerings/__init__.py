@@ -1,13 +1,15 @@
 """The entries of the table from ATen ops to fusion IR. Importing a module registers its ops."""
 
-from fuser.capture.lowerings import (
+from fuser.capture.lowerings import (  # noqa: F401
     activations,
     creation,
     indexing,
+    losses,
     normalization,
     pointwise,
+    pooling,
+    random,
+    recurrent,
     reductions,
     views,
 )
-
-__all__ = ["activations", "creation", "indexing", "normalization", "pointwise", "reductions", "views"]

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from fuser.capture.registry import Site, Unsupported, as_tensor, aten, lowers, prims
-from fuser.ir.graph import Operand, Tensor, iota
+from fuser.ir import ops
+from fuser.ir.graph import Operand, Tensor, apply, iota, where
 from fuser.ir.layout import identity
+
+# Kernels saturate, as later versions of torch do. Earlier ones overflow to NaN.
+_E4M3_SATURATES = ops.convert(1e3, torch.float8_e4m3fn) == 448
 
 
 @lowers(aten.clone, aten.lift_fresh_copy, aten.alias, aten.detach, aten.lift_fresh, prims.copy_strided)
@@ -21,6 +26,9 @@ def same(site: Site, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def to_copy(site: Site, x: Tensor, *, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
     if pin_memory:
         raise Unsupported("it pins memory")
+    if site.dtype == torch.float8_e4m3fn and not _E4M3_SATURATES:
+        x = x.to(torch.float32)
+        return where(apply("abs", x) > 464, math.nan, x)  # from there on, it would round to more than 448
     return x
 
 

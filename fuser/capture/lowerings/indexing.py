@@ -5,25 +5,192 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fuser.capture.registry import Site, Unsupported, aten, lowers
-from fuser.ir.graph import Gather, Tensor, expand, lookup
-from fuser.ir.index import ZERO, Expr
+import torch
+
+from fuser.capture.registry import NeedsFixedOrder, Site, Unsupported, aten, lowers, widen
+from fuser.ir import ops
+from fuser.ir.graph import (
+    Gather,
+    Lookup,
+    Operand,
+    Scatter,
+    Tensor,
+    apply,
+    broadcast_shape,
+    expand,
+    full,
+    lookup,
+    relayout,
+    where,
+)
+from fuser.ir.index import ONE, ZERO, Expr
 from fuser.ir.layout import Indices, identity
 from fuser.ir.relayouts import replaced, reshape
 
+# For each dimension of the indexed tensor: an expression in the axes of the elements that are read or
+# written, or a tensor that broadcasts to their shape.
+Address = Sequence[Expr | Tensor]
 
-def gather_from(
-    source: Tensor, shape: Indices, indices: Sequence[Expr | Tensor], wraps: bool = False
-) -> Tensor:
-    """Each index is an expression in the result's axes, or a tensor that broadcasts to its shape."""
-    if source.numel == ZERO:
+
+def _resolve(
+    indexed: Tensor, shape: Indices, address: Address, wraps: bool
+) -> tuple[list[Tensor], Indices, tuple[Lookup, ...]]:
+    if indexed.numel == ZERO:
         raise Unsupported("it indexes an empty tensor")
-    tensors = {dim: expand(index, shape) for dim, index in enumerate(indices) if isinstance(index, Tensor)}
-    lookups = {dim: lookup(dim, source.shape[dim], wraps) for dim in tensors}
-    read = tuple(
-        lookups[dim].axis.expr if isinstance(index, Tensor) else index for dim, index in enumerate(indices)
+    tensors = {dim: expand(index, shape) for dim, index in enumerate(address) if isinstance(index, Tensor)}
+    lookups = {dim: lookup(dim, indexed.shape[dim], wraps) for dim in tensors}
+    indices = tuple(lookups[dim].axis.expr if isinstance(i, Tensor) else i for dim, i in enumerate(address))
+    return list(tensors.values()), indices, tuple(lookups.values())
+
+
+def gather_from(source: Tensor, shape: Indices, address: Address, wraps: bool = False) -> Tensor:
+    tensors, indices, lookups = _resolve(source, shape, address, wraps)
+    return Gather(shape, source.dtype, (source, *tensors), indices, lookups)
+
+
+def scatter_into(
+    site: Site, base: Tensor, updates: Tensor, address: Address, accumulate: bool, wraps: bool = False
+) -> Tensor:
+    if updates.numel == ZERO:
+        return base
+    if site.deterministic and (base.dtype.is_floating_point or not accumulate):
+        raise NeedsFixedOrder
+    dtype = base.dtype
+    if accumulate and dtype.itemsize < 4:  # atomic additions take whole words
+        dtype = torch.float32 if dtype.is_floating_point else torch.int32
+    tensors, indices, lookups = _resolve(base, updates.shape, address, wraps)
+    operands = (base.to(dtype), updates.to(dtype), *tensors)
+    return Scatter(base.shape, dtype, operands, indices, lookups, accumulate)
+
+
+def _at_least_1d(x: Tensor) -> Tensor:
+    return reshape(x, x.shape or [1])
+
+
+def along(index: Tensor, dim: int) -> Address:
+    """The index tensor's own position, but for one dimension, which its value gives."""
+    address: list[Expr | Tensor] = list(identity(index.shape))
+    address[dim] = index
+    return address
+
+
+def _spread(index: Tensor, x: Tensor, dim: int) -> Tensor:
+    """A vector of positions along `dim`, repeated over x's other dimensions."""
+    column = reshape(index, [index.numel, *[1] * (x.rank - 1 - dim % x.rank)])
+    return expand(column, replaced(x.shape, dim, index.numel))
+
+
+@lowers(aten.gather.default)
+def gather(site: Site, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    index = _at_least_1d(index)
+    return reshape(gather_from(_at_least_1d(x), index.shape, along(index, dim)), site.shape)
+
+
+@lowers(aten.index_select.default)
+def index_select(site: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return gather(site, x, dim, _spread(index, _at_least_1d(x), dim))
+
+
+@lowers(aten.take.default)
+def take(site: Site, x: Tensor, index: Tensor) -> Tensor:
+    return gather_from(reshape(x, [x.numel]), index.shape, [index], wraps=True)
+
+
+def _scatter_along(
+    site: Site, x: Tensor, dim: int, index: Tensor, source: Operand, accumulate: bool, wraps: bool = False
+) -> Tensor:
+    index = _at_least_1d(index)
+    if index.numel == ZERO:
+        return x
+    if isinstance(source, Tensor) and source.rank:  # it may be larger than the index
+        updates = relayout(source, index.shape, identity(index.shape))
+    else:
+        updates = full(index.shape, source, x.dtype)
+    return reshape(
+        scatter_into(site, _at_least_1d(x), updates, along(index, dim), accumulate, wraps), x.shape
     )
-    return Gather(shape, source.dtype, (source, *tensors.values()), read, tuple(lookups.values()))
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(site: Site, x: Tensor, dim: int, index: Tensor, source: Operand, *, reduce: Any = None) -> Tensor:
+    if reduce not in (None, "add"):
+        raise Unsupported(f"kernels scatter by writing or adding, not by {reduce}")
+    return _scatter_along(site, x, dim, index, source, accumulate=reduce == "add")
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(site: Site, x: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
+    return _scatter_along(site, x, dim, index, source, accumulate=True)
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(
+    site: Site, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if reduce != "sum" and not (reduce == "mean" and x.dtype.is_floating_point):
+        raise Unsupported(f"kernels scatter by writing or adding, not by {reduce}")
+    count = scatter_add(site, full(x.shape, int(include_self), torch.int32), dim, index, 1)
+    total = scatter_add(site, x if include_self else where(count > 0, 0, x), dim, index, source)
+    return total / apply("maximum", count, 1).to(total.dtype) if reduce == "mean" else total
+
+
+@lowers(aten.index_add.default)
+def index_add(
+    site: Site, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Operand = 1
+) -> Tensor:
+    scaled = source if alpha == 1 else site.widen(source) * site.widen(alpha)
+    return scatter_add(site, x, dim, _spread(index, _at_least_1d(x), dim), scaled)
+
+
+@lowers(aten.index_copy.default)
+def index_copy(site: Site, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return scatter(site, x, dim, _spread(index, _at_least_1d(x), dim), source)
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(site: Site, x: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    return _scatter_along(site, x, dim, _spread(index, _at_least_1d(x), dim), value, False, wraps=True)
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Indices, Address]:
+    """The shape of `x[indices]`, and its elements' address."""
+    if any(map(_is_mask, indices)):
+        raise Unsupported("how many elements a mask picks depends on data")
+    tensors = {dim: index for dim, index in enumerate(indices) if index is not None}
+    common = broadcast_shape(index.shape for index in tensors.values())
+    kept = [extent for dim, extent in enumerate(x.shape) if dim not in tensors]
+    # Neighbouring indices leave their dimensions in place. Others move them to the front.
+    start = min(tensors) if max(tensors) - min(tensors) < len(tensors) else 0
+    shape = (*kept[:start], *common, *kept[start:])
+    own = iter(identity(shape)[:start] + identity(shape)[start + len(common) :])
+    trailing = [ONE] * (len(kept) - start)
+    return shape, [
+        reshape(tensors[dim], [*tensors[dim].shape, *trailing]) if dim in tensors else next(own)
+        for dim in range(x.rank)
+    ]
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return gather_from(x, *_advanced(x, indices), wraps=True)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default)
+def index_put(
+    site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    *skipped, last = indices
+    if last is not None and _is_mask(last) and not any(skipped) and values.numel == ONE:
+        mask = reshape(last, [*last.shape, *[1] * (x.rank - len(skipped) - last.rank)])
+        value = reshape(values, []).to(x.dtype)
+        return where(mask, x + value if accumulate else value, x)
+    shape, address = _advanced(x, indices)
+    values = reshape(values, values.shape[max(values.rank - len(shape), 0) :])
+    return scatter_into(site, x, expand(values.to(x.dtype), shape), address, accumulate, wraps=True)
 
 
 @lowers(aten.embedding)
@@ -31,16 +198,17 @@ def embedding(site: Site, table: Tensor, ids: Tensor, *args: Any, **kwargs: Any)
     return gather_from(table, site.shape, [reshape(ids, [*ids.shape, 1]), identity(site.shape)[-1]])
 
 
-@lowers(aten.gather.default)
-def gather(site: Site, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    x, index = (reshape(tensor, tensor.shape or [1]) for tensor in (x, index))
-    indices: list[Expr | Tensor] = list(identity(index.shape))
-    indices[dim] = index
-    return reshape(gather_from(x, index.shape, indices), site.shape)
-
-
-@lowers(aten.index_select.default)
-def index_select(site: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    x = reshape(x, x.shape or [1])
-    spread = reshape(index, [index.numel, *[1] * (x.rank - 1 - dim % x.rank)])
-    return gather(site, x, dim, expand(spread, replaced(x.shape, dim, index.numel)))
+@lowers(aten.embedding_dense_backward)
+def embedding_backward(
+    site: Site, grad: Tensor, ids: Tensor, rows: Any, padding: int | Expr, by_frequency: bool
+) -> Tensor:
+    grad, ids = widen(grad), reshape(ids, [*ids.shape, 1])
+    if by_frequency:
+        counts = scatter_into(
+            site, full([rows], 0, torch.int32), full(ids.shape, 1, torch.int32), [ids], True
+        )
+        grad = grad / gather_from(counts, ids.shape, [ids]).to(grad.dtype)
+    if padding != -1:
+        grad = where(apply("eq", ids, padding), 0, grad)
+    zeros = full(site.shape, 0, ops.compute_dtype(site.dtype))
+    return scatter_into(site, zeros, grad, [ids, identity(grad.shape)[-1]], accumulate=True)

@@ -148,6 +148,22 @@ def group_norm(
     return result, reshape(mean, [n, groups]), reshape(scale, [n, groups])
 
 
+@lowers(aten.native_group_norm_backward)
+def group_norm_backward(
+    site: Site, grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *sizes: Any
+) -> Any:
+    """Two sums over each channel's area give all three gradients, so the large tensors are reduced once."""
+    n, channels, area, groups, _ = sizes
+    shape, width = x.shape, channels // groups
+    grad, x = (reshape(widen(t), [n, groups, width, area]) for t in (grad, x))
+    mean, scale = (reshape(t.to(x.dtype), [n, groups, 1, 1]) for t in (mean, scale))
+    weight, normal = weight and reshape(weight, [groups, width, 1]), (x - mean) * scale
+    sums = [_sum(grad * normal, 3), _sum(grad, 3)]
+    slope, offset = (_sum(_affine(total, weight), 2) / (width * area) for total in sums)
+    input_grad = (_affine(grad, weight) - offset - normal * slope) * scale
+    return reshape(input_grad, shape), *(reshape(_sum(total, 0), [channels]) for total in sums)
+
+
 def _other_dims(x: Tensor) -> list[int]:
     return [0, *range(2, x.rank)]
 

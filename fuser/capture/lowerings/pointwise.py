@@ -7,16 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._inductor import inductor_prims
 
-from fuser.capture.registry import Site, Unsupported, as_tensor, aten, lowers, prims
+from fuser.capture.registry import F, Site, as_tensor, aten, lowers, prims, widen
 from fuser.ir import ops
 from fuser.ir.graph import Operand, Tensor, apply, where
 
 
-def elementwise(*targets: Any) -> Callable[[Callable[..., Operand]], Callable[..., Operand]]:
+def elementwise(*targets: Any) -> Callable[[F], F]:
     """Register a function whose positional arguments are all operands, in the result's computing type."""
 
-    def register(function: Callable[..., Operand]) -> Callable[..., Operand]:
+    def register(function: F) -> F:
         def lowering(site: Site, *args: Any, **kwargs: Any) -> Operand:
             return function(*(arg if arg is None else site.widen(arg) for arg in args), **kwargs)
 
@@ -91,11 +92,9 @@ def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Operand = 1) -> Tensor:
     return x + _scaled(a / b, value)
 
 
-if hasattr(prims, "fma"):  # Dynamo rewrites in-place addcmul and the like with it
-
-    @elementwise(prims.fma)
-    def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-        return a * b + c
+@elementwise(inductor_prims.fma)  # Dynamo rewrites in-place addcmul and the like with it
+def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return a * b + c
 
 
 @elementwise(aten.lerp)
@@ -118,14 +117,12 @@ def fmod(a: Tensor, b: Tensor) -> Tensor:
 @elementwise(aten.remainder)
 def remainder(a: Tensor, b: Tensor) -> Tensor:
     rest = fmod(a, b)
-    assert isinstance(rest, Tensor)
     return where(_signs_differ(rest, b), rest + b, rest)
 
 
 @elementwise(aten.floor_divide)
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     rest = fmod(a, b)
-    assert isinstance(rest, Tensor)
     borrow = _signs_differ(rest, b).to(a.dtype)
     if not a.dtype.is_floating_point:
         return apply("quotient", a, b) - borrow
@@ -202,14 +199,19 @@ def choose(site: Site, condition: Tensor, a: Operand, b: Operand) -> Tensor:
 
 @lowers(aten.masked_fill)
 def masked_fill(site: Site, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    if isinstance(value, int | float) and site.dtype == torch.float16 and 65504 < abs(value) < math.inf:
-        raise Unsupported("the value overflows float16, which eager reports")
     return choose(site, mask, value, x)
 
 
 @lowers(aten.isnan)
 def isnan(site: Site, x: Tensor) -> Tensor:
     return apply("ne", x, x)
+
+
+@lowers(aten.signbit)
+def signbit(site: Site, x: Tensor) -> Operand:
+    if x.dtype.is_floating_point:
+        return apply("copysign", 1, widen(x)) < 0
+    return x < 0 if x.dtype.is_signed else False
 
 
 @lowers(aten.isinf)

@@ -1,0 +1,65 @@
+"""The table of decompositions, and what keeps their results laid out as eager's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._pytree import tree_leaves
+
+from fuser.capture.registry import functional_overloads, prims
+from fuser.ir import ops
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+ALWAYS: dict[Any, Callable[..., Any]] = {}
+# These have lowerings too. They are broken up only so that the partitioner can save less than their result.
+FOR_TRAINING: dict[Any, Callable[..., Any]] = {}
+
+
+def decomposes(*targets: Any, into: dict[Any, Callable[..., Any]] = ALWAYS) -> Callable[[F], F]:
+    """Register a function of the op's arguments. It may return NotImplemented, to keep the op whole."""
+
+    def register(function: F) -> F:
+        into.update({op: _faithful(op, function) for op in functional_overloads(*targets)})
+        return function
+
+    return register
+
+
+def _faithful(op: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        with disable_proxy_modes_tracing():
+            expected = op(*args, **kwargs)
+        given = _tensors((args, kwargs))
+        if any(t.dtype not in ops.DTYPES or t.layout != torch.strided for t in given + _tensors(expected)):
+            return NotImplemented  # one eager call is better than many
+        results = function(*args, **kwargs)
+        if results is NotImplemented:
+            return results
+        if isinstance(expected, torch.Tensor):
+            return _laid_out(results, expected, given)
+        return type(expected)([_laid_out(r, e, given) for r, e in zip(results, expected, strict=True)])
+
+    return decompose
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _laid_out(result: Any, expected: Any, taken: list[torch.Tensor]) -> Any:
+    """The result with eager's type and strides, in storage that none of the `taken` has."""
+    if result is None or expected is None:
+        return result
+    result = result.to(expected.dtype)
+    is_alike = statically_known_true(
+        sym_eq((*result.stride(), result.storage_offset()), (*expected.stride(), 0))
+    )
+    if not is_alike or any(torch._C._is_alias_of(result, other) for other in taken):
+        result = prims.copy_strided(result, expected.stride())
+    taken.append(result)
+    return result

@@ -1,0 +1,163 @@
+"""What the forward pass saves, and what the backward pass computes again: a minimum cut of memory traffic.
+
+torch's partitioner splits the graph, and honours checkpoints. Only its choice is replaced, since that
+doesn't know which ops fuser fuses, and so which tensors reach memory anyway.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+from unittest import mock
+
+import networkx as nx
+import torch
+from torch import fx
+from torch._functorch import partitioners
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fuser.capture import eager_ops
+from fuser.capture import lowerings as _register_lowerings  # noqa: F401
+from fuser.capture.randomness import random_bits
+from fuser.capture.registry import LOWERINGS, aten, prims
+
+# Besides pointwise ops and views.
+_CHEAP = {
+    *(
+        aten._to_copy,
+        aten.clone,
+        aten.copy,
+        aten.lift_fresh_copy,
+        prims.convert_element_type,
+        prims.copy_strided,
+    ),
+    *(aten.full, aten.full_like, aten.zeros, aten.zeros_like, aten.ones, aten.ones_like, aten.scalar_tensor),
+    *(
+        aten.new_full,
+        aten.new_zeros,
+        aten.new_ones,
+        aten.fill,
+        aten.arange,
+        prims.iota,
+        random_bits.overloadpacket,
+    ),
+    *(aten.masked_fill, aten.native_dropout_backward, aten.gelu, aten.floor_divide, aten.rsub),
+    *(aten.cat, aten.stack, aten.constant_pad_nd, aten.flip, aten.roll, aten.repeat),
+    *(aten.embedding, aten.gather, aten.index, aten._unsafe_index, aten.index_select),
+}
+_SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Costs of saving a byte. One that reaches memory anyway is only read again. Any other is written as well,
+# and loses a tie, since it takes memory too.
+_READ, _WRITE_AND_READ, _LAST_RESORT = 1000, 2200, 10**12
+
+_torchs_choice = partitioners.choose_saved_values_set
+
+
+def partition(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    with mock.patch.object(partitioners, "choose_saved_values_set", _choose_saved):  # under Dynamo's lock
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **kwargs)
+
+
+def _is_view(node: fx.Node) -> bool:
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return eager_ops.is_view(source.target) and source.target in LOWERINGS
+
+
+def _is_size(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), _SIZES)
+
+
+def _is_fused(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_fused(node.all_input_nodes[0])
+    return node.target in LOWERINGS or (
+        _is_size(node) and node.target is not aten._local_scalar_dense.default
+    )
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    if node.op == "get_attr" or _is_view(node) or (_is_size(node) and _is_fused(node)):
+        return node.op != "placeholder"
+    op: Any = node.target
+    return op in LOWERINGS and (torch.Tag.pointwise in op.tags or op.overloadpacket in _CHEAP)
+
+
+def _between_kernels(graph: fx.Graph, forward: Any) -> set[fx.Node]:
+    """The tensors that an eager call makes or takes, or that forward uses on both sides of one."""
+    calls_before: dict[fx.Node, int] = {}
+    for node in graph.nodes:
+        is_call = node.op == "call_function" and not _is_fused(node) and bool(node.all_input_nodes)
+        calls_before[node] = max(map(calls_before.__getitem__, node.all_input_nodes), default=0) + is_call
+    found = set()
+    for node in reversed(graph.nodes):
+        users = [user for user in node.users if user.op != "output" and not _is_size(user)]
+        taken = any(not _is_fused(user) or (_is_view(user) and user in found) for user in users)
+        # One later user alone just has the node computed in its own kernel.
+        stages = {calls_before[user] for user in users if user in forward}
+        if taken or not _is_fused(node) or (len(stages) > 1 and calls_before[node]):
+            found.add(node)
+    return found
+
+
+def _choose_saved(graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[fx.Node]:
+    is_ordinary = (
+        isinstance(node.meta.get("val"), (torch.Tensor, *_SIZES))
+        for node in graph.find_nodes(op="placeholder")
+    )
+    if memory_budget != 1 or not all(is_ordinary):
+        return _torchs_choice(graph, info, memory_budget)
+    forward = {*info.required_fw_nodes, *info.inputs}
+    # Cheap work that needs no gradient may move to the forward pass, as to save a mask in place of its source.
+    backward: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_pinned = (
+            node in info.required_bw_nodes or not _is_cheap(node) or backward & {*node.all_input_nodes}
+        )
+        if node not in forward and node.op != "output" and is_pinned:
+            backward.add(node)
+    stored = _between_kernels(graph, forward)
+    returned = set(graph.output_node().all_input_nodes)
+    overwritten = {n.args[0] for n in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+
+    def cost(node: fx.Node) -> int | None:
+        if _is_size(node):
+            return 1 if isinstance(node.meta["val"], torch.SymInt) else _LAST_RESORT
+        if not isinstance(node.meta.get("val"), torch.Tensor) or partitioners.must_recompute(node):
+            return None
+        if _is_view(node) and node.meta.get("recompute") != CheckpointPolicy.MUST_SAVE:
+            return None
+        is_free = node in stored or node in returned or any(u in returned and _is_view(u) for u in node.users)
+        rate = _LAST_RESORT if node in overwritten else _READ if is_free else _WRITE_AND_READ
+        return (rate + min(node.dist_from_bw, 50)) * max(partitioners._size_of(node), 1)  # type: ignore[attr-defined]
+
+    def must_be_saved(node: fx.Node) -> bool:
+        if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE and node.op != "get_attr":
+            return True
+        if partitioners.must_recompute(node) or node.op == "get_attr" or node.target is operator.getitem:
+            return node.op == "placeholder"
+        if _is_view(node) or _is_size(node) or node not in forward:
+            return not _is_cheap(node)
+        return not _is_cheap(node) or (node in stored and bool(node.all_input_nodes))
+
+    # Only what lies between the backward pass and the nearest nodes that must be saved is in question.
+    flow = nx.DiGraph()
+    flow.add_nodes_from(("source", "sink"))
+    needed = {source for node in backward for source in node.all_input_nodes} | set(info.required_bw_nodes)
+    pending = [
+        node for node in graph.nodes if node in needed and node not in backward and node.op != "output"
+    ]
+    flow.add_edges_from(((node, "out"), "sink") for node in pending)
+    while pending:
+        if flow.has_edge(((node := pending.pop()), "in"), (node, "out")):
+            continue
+        flow.add_edge((node, "in"), (node, "out"), **({} if (c := cost(node)) is None else {"capacity": c}))
+        if must_be_saved(node):
+            flow.add_edge("source", (node, "in"))
+        else:
+            flow.add_edges_from(((source, "out"), (node, "in")) for source in node.all_input_nodes)
+            pending += node.all_input_nodes
+    try:
+        _, (before, after) = nx.minimum_cut(flow, "source", "sink")
+    except nx.NetworkXUnbounded:  # backward needs something that is neither a tensor nor a size
+        return _torchs_choice(graph, info, memory_budget)
+    return [node for node in graph.nodes if (node, "in") in before and (node, "out") in after]

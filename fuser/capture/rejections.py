@@ -1,0 +1,40 @@
+"""Finds calls that eager would refuse though tracing let them through, such as `softmax` of integers."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fuser.capture.registry import aten
+
+# Like pointwise ops, these take tensors of any size.
+_ANY_SIZE = {
+    *(aten._softmax, aten._log_softmax, aten.argmax, aten.argmin, aten.amax, aten.amin, aten.mean, aten.sum),
+    *(aten.cumsum, aten.cumprod, aten.fill, aten.full_like, aten.masked_fill, aten.gelu, aten.floor_divide),
+    *(aten.constant_pad_nd, aten.scalar_tensor, aten.full),
+}
+
+
+def rejection(op: Any, args: Any, kwargs: Any) -> str | None:
+    """Eager's complaint about the call's types and numbers, found by a trial on tensors of one element."""
+    if torch.Tag.pointwise not in op.tags and op.overloadpacket not in _ANY_SIZE:
+        return None
+    if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in tree_leaves((args, kwargs))):
+        return None
+    if op.overloadpacket in (aten.full, aten.constant_pad_nd):
+        args = [[] if isinstance(arg, list) else arg for arg in args]
+    if op is aten._softmax.default or op is aten._log_softmax.default:
+        args = (*args[:2], False)  # only CUDA widens its result
+    with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
+        args = tree_map_only(
+            torch.Tensor, lambda t: torch.ones([1] * t.dim(), dtype=t.dtype, device="cpu"), args
+        )
+        try:
+            op(*args, **{key: "cpu" if key == "device" else value for key, value in kwargs.items()})
+        except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+            return str(error)
+    return None
