@@ -23,7 +23,7 @@ from fuser.runtime.tensors import alignments
 def explain(
     fn: Callable[..., Any], *args: Any, arch: str | Gpu | None = None, backward: bool = False, **options: Any
 ) -> Report:
-    """Compile `fn(*args)` for `arch` (by default FUSER_ARCH, or sm_90). Tensors may be on any device, or meta.
+    """Compile `fn(*args)` for `arch` (by default FUSER_ARCH, or sm_90). Tensors may be real or meta.
 
     With `backward`, floating-point arguments count as needing gradients, and backward kernels are listed too.
     """

@@ -14,14 +14,15 @@ ROW, GUTTER = 22, 84  # pixels
 
 # Every rule is under one class, because a notebook shows the fragment inside its own page.
 _STYLE = """
-.fuser { font: 14px system-ui, sans-serif; color: #1f2430; background: #fff; padding: 12px; max-width: 1200px }
+.fuser { font: 14px system-ui, sans-serif; color: #1f2430; background: #fff; padding: 12px }
 .fuser h1 { font-size: 20px; margin: 0 0 4px } .fuser h2 { font-size: 16px; margin: 14px 0 4px }
 .fuser p { margin: 2px 0 } .fuser .dim { color: #5d6575 } .fuser a { color: inherit }
 .fuser .graph { position: relative; padding-left: GUTTERpx }
 .fuser svg { position: absolute; left: 0; top: 0; fill: none; stroke: #b3541e; stroke-width: 1.3 }
 .fuser .inside { stroke: #2463c4 } .fuser circle { fill: #1f2430; stroke: none }
 .fuser .step { box-shadow: inset 0 2px #fff }
-.fuser .fused { background: #e9f1fd } .fuser .library { background: #f1f2f4 } .fuser .fallback { background: #fde9e4 }
+.fuser .fused { background: #e9f1fd } .fuser .library { background: #f1f2f4 }
+.fuser .fallback { background: #fde9e4 }
 .fuser .row { height: ROWpx; line-height: ROWpx; padding: 0 8px; display: flex; gap: 12px }
 .fuser .row > * { white-space: nowrap; overflow: hidden; text-overflow: ellipsis }
 .fuser .op > *, .fuser pre, .fuser summary b { font-family: ui-monospace, monospace; font-size: 12px }

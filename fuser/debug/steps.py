@@ -58,7 +58,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Step:
-    """Its role is "fused", "library" or "fallback". `reasons` are those of its cuts, or of its falling back."""
+    """Its role is "fused", "library" or "fallback". `reasons` say why it was cut, or why it falls back."""
 
     role: str
     name: str

@@ -1,0 +1,1 @@
+"""Tools for developing fuser. They are not part of the package."""

@@ -1,0 +1,1 @@
+"""The parts of tools/gpu_check.py: the cases, the processes that run them, and the tables."""
