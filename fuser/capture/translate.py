@@ -77,7 +77,8 @@ class _Translator:
     def run(self) -> Program:
         inputs: list[Slot] = []
         outputs: list[Any] = []
-        for self.position, node in enumerate(self.module.graph.nodes):
+        for node in self.module.graph.nodes:
+            self.position += 1
             if node.op == "placeholder":
                 inputs.append(slot := self._new_slot(_example(node)))
                 self.values[node] = self._integer(_example(node)) or self._held(_example(node), slot)

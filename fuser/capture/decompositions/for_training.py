@@ -30,18 +30,14 @@ def softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     return weights * weights.sum(dim, keepdim=True).reciprocal()
 
 
-@decomposes(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def nll_loss_backward(
-    grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, total_weight: Tensor
-) -> Tensor:
-    """The op takes the log-probabilities only for their shape, which would have them saved."""
-    dim, wide = min(x.dim() - 1, 1), ops.compute_dtype(x.dtype)
-    column = [1 if k == dim else extent for k, extent in enumerate(x.shape)]
-    target, grad = target.reshape(column).long(), -grad.to(wide).reshape(column if reduction == 0 else [])
-    counts = target != ignored
-    if reduction == 1:
-        grad = grad / total_weight
-    if weight is not None:
-        grad = grad * weight[target * counts]
-    classes = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.dim() - 1 - dim))
-    return torch.where(classes == target, torch.where(counts, grad, 0).to(x.dtype), 0)
+def _without_probabilities(op: Any) -> None:
+    @decomposes(op, into=FOR_TRAINING)
+    def nll_loss_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+        """The op takes the log-probabilities only for their shape, which would have them saved."""
+        if all(stride == 0 or extent == 1 for stride, extent in zip(x.stride(), x.shape)):
+            return NotImplemented
+        return op(grad, torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape), *rest)
+
+
+_without_probabilities(aten.nll_loss_backward.default)
+_without_probabilities(aten.nll_loss2d_backward.default)

@@ -50,12 +50,6 @@ def softmax_backward(site: Site, grad: Tensor, y: Tensor, dim: int, input_dtype:
     return y * (grad - _sum(grad * y, dim))
 
 
-@lowers(aten._log_softmax_backward_data)
-def log_softmax_backward(site: Site, grad: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
-    grad = widen(grad)
-    return grad - apply("exp", widen(y)) * _sum(grad, dim)
-
-
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
     x = x if weight is None else x * weight.to(x.dtype)
     return x if bias is None else x + bias.to(x.dtype)
