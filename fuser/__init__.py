@@ -6,6 +6,7 @@ from fuser.explain import explain
 from fuser.gpu import Gpu
 from fuser.jit import jit
 from fuser.profile import profile
+from fuser.simulate import simulate
 
 from fuser import lang, sim  # isort: skip
 
@@ -22,6 +23,7 @@ __all__ = [
     "lang",
     "profile",
     "sim",
+    "simulate",
 ]
 
 _register()

@@ -14,12 +14,14 @@ from fuser.capture.aot import compile_phases
 from fuser.capture.dynamo import supervise
 from fuser.capture.translate import translate
 from fuser.debug.dump import dump
+from fuser.debug.reproducer import write_reproducer
+from fuser.debug.steps import nodes_of
 from fuser.debug.trace import scope
 from fuser.errors import FallbackError
-from fuser.ir.program import Call
+from fuser.ir.program import Call, Segment
 from fuser.options import Options, resolve_options
 from fuser.runtime.cuda_target import CudaTarget
-from fuser.runtime.executor import Executor, SegmentsFailed
+from fuser.runtime.executor import Executor, SegmentsFailed, device_of
 from fuser.runtime.generator import CudaGenerator, Generator
 from fuser.runtime.sim_target import SimTarget
 
@@ -93,14 +95,27 @@ class CompiledGraph:
         return self(args)
 
     def give_up(self, executor: Executor, failure: SegmentsFailed) -> None:
-        origins = executor.program.origins
+        reported = set()
         for segment, error in failure.errors.items():
-            nodes = {origins[tensor] for tensor in segment.tensors if tensor in origins}
+            nodes = nodes_of(segment, executor.program)
             if not self.options.fallback or not nodes:
+                if nodes and not hasattr(error, "__notes__"):  # a kernel's error is raised at every call
+                    error.add_note(self._reproducer(segment, nodes, error))
                 raise error
-            if not nodes <= self._refused:
-                warnings.warn(
-                    f"fuser couldn't compile a kernel, so its ops run in eager: {error}", stacklevel=2
-                )
-            self._refused |= nodes
+            # Identical layers fail alike, and another thread may have been here first.
+            if str(error) not in reported and not self._refused.issuperset(nodes):
+                reported.add(str(error))
+                problem = " ".join([f"{type(error).__name__}:", *str(error).splitlines()[:2]])
+                advice = self._reproducer(segment, nodes, error)
+                message = f"fuser couldn't compile a kernel, so its ops run in eager. {advice}\n{problem}"
+                warnings.warn(message, stacklevel=2)
+            self._refused.update(nodes)
         self.executor = self._build()
+
+    def _reproducer(self, segment: Segment, nodes: Sequence[fx.Node], error: Exception) -> str:
+        generator = self.generators(device_of(segment))
+        gpu = generator.target.gpu if isinstance(generator, CudaGenerator) else None
+        try:
+            return f"To reproduce it: python {write_reproducer(nodes, error, gpu, self.options)}"
+        except OSError as refusal:
+            return f"No reproducer could be written: {refusal}"

@@ -109,12 +109,12 @@ def _describe(node: fx.Node, latest: dict[fx.Node, Op]) -> Op:
             pending += source.all_input_nodes
     result = ", ".join(f"{dtype_name(t.dtype)}{list(t.shape)}" for t in _tensors(node)[:1])
     name = eager_ops.name_of(node.target).removeprefix("aten.")
-    latest[node] = Op(name, result, *_users_line(node), tuple(operands))
+    latest[node] = Op(name, result, *users_line(node), tuple(operands))
     return latest[node]
 
 
-def _users_line(node: fx.Node) -> tuple[str, int, str]:
-    """The innermost frame outside torch, if there is one."""
+def users_line(node: fx.Node) -> tuple[str, int, str]:
+    """The file, line number and code of the innermost frame outside torch, or else of the innermost."""
     frames = [f for f in _FRAME.findall(node.meta.get("stack_trace") or "") if "rehearsal.py" not in f[0]]
     own = [frame for frame in frames if not frame[0].startswith(_TORCH)]
     file, line, code = (own or frames or [("", "0", "")])[-1]

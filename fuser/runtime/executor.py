@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
 from fuser.debug.dump import dump
+from fuser.debug.graphviz import graphviz
 from fuser.debug.trace import scope
 from fuser.errors import CudaError
 from fuser.gpu import VECTOR_BYTES
@@ -50,6 +52,7 @@ class Executor:
             if key not in shared:
                 shared[key] = KernelCache(step.fusion, generators(device_of(step)), options)
                 dump(options, "fusion_ir", f"segment {len(self._caches)}", step.fusion.__str__)
+                dump(options, "graphviz", f"segment {len(self._caches)}", partial(graphviz, step, program))
             self._caches.append(shared[key])
         dump(options, "segments", "program", self._describe)
         # Where a view that eager made starts is known only once it has run.

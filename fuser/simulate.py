@@ -1,0 +1,31 @@
+"""`fuser.simulate`: the simulator, for a kernel that is given as CUDA C++."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fuser import sim
+from fuser.gpu import Gpu
+from fuser.options import resolve_options
+from fuser.runtime.binaries import compile_sources
+from fuser.runtime.target import Source
+
+
+def simulate(
+    source: str,
+    name: str,
+    grid: Sequence[int],
+    block: Sequence[int],
+    args: Sequence[Any],
+    shared_bytes: int = 0,
+    *,
+    arch: str | Gpu | None = None,
+    **keywords: Any,
+) -> sim.Counters:
+    """Compile the `extern "C"` kernel `name` with NVRTC, and run it as `fuser.sim.launch` does."""
+    options = resolve_options({"arch": arch})
+    [binary] = compile_sources([Source(name, source)], options.gpu.capability, options)
+    if isinstance(binary, Exception):
+        raise binary
+    return sim.launch(binary.ptx, name, grid, block, args, shared_bytes, source=binary.source, **keywords)
