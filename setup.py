@@ -18,6 +18,7 @@ setup(
         "torch>=2.11",
         "numpy",
         "networkx",
+        "llvmlite>=0.50",
         "cuda-bindings>=12.9.4,<14",
         "nvidia-cuda-nvrtc",
     ],

@@ -18,12 +18,14 @@ from fuser.debug.reproducer import write_reproducer
 from fuser.debug.steps import nodes_of
 from fuser.debug.trace import scope
 from fuser.errors import FallbackError
-from fuser.ir.program import Call, Segment
+from fuser.ir.program import Call, Program, Segment
+from fuser.ir.summary import ProductSummary
 from fuser.options import Options, resolve_options
 from fuser.runtime.cuda_target import CudaTarget
 from fuser.runtime.executor import Executor, SegmentsFailed, device_of
 from fuser.runtime.generator import CudaGenerator, Generator
 from fuser.runtime.sim_target import SimTarget
+from fuser.schedule.cuda.matmul.policy import is_worth_generating
 
 Generators = Callable[[torch.device], Generator | None]
 
@@ -56,6 +58,10 @@ def generators_for(options: Options) -> Generators:
             return CudaGenerator(CudaTarget(device.index, options), options)
         if device.type == "cpu" and options.target == "sim":
             return CudaGenerator(SimTarget(options), options)
+        if device.type == "cpu":
+            from fuser.runtime.cpu_generator import CpuGenerator  # a GPU's user never pays for loading LLVM
+
+            return CpuGenerator(options)
         _warn_once(f"fuser makes no kernels for {device.type} tensors, so they run in eager.")
         return None
 
@@ -79,12 +85,16 @@ class CompiledGraph:
     def _build(self) -> Executor:
         with scope("translate", phase=self.phase):
             program = translate(
-                self.module, lambda device: self.generators(device) is not None, self._refused
+                self.module, lambda device: self.generators(device) is not None, self._refused, self._takes_product
             )
         for step in program.steps:
             if isinstance(step, Call) and step.role == "fallback" and not self.options.fallback:
                 raise FallbackError(f"{step.name} would run in eager, and fallback is off: {step.reason}")
         return Executor(program, self.generators, self.options)  # type: ignore[arg-type]
+
+    def _takes_product(self, device: torch.device, product: ProductSummary) -> bool:
+        generator = self.generators(device)
+        return isinstance(generator, CudaGenerator) and is_worth_generating(product, generator.target.gpu, self.options.matmul)
 
     def __call__(self, args: list) -> Any:
         executor = self.executor
@@ -100,22 +110,22 @@ class CompiledGraph:
             nodes = nodes_of(segment, executor.program)
             if not self.options.fallback or not nodes:
                 if nodes and not hasattr(error, "__notes__"):  # a kernel's error is raised at every call
-                    error.add_note(self._reproducer(segment, nodes, error))
+                    error.add_note(self._reproducer(segment, executor.program, error))
                 raise error
             # Identical layers fail alike, and another thread may have been here first.
             if str(error) not in reported and not self._refused.issuperset(nodes):
                 reported.add(str(error))
                 problem = " ".join([f"{type(error).__name__}:", *str(error).splitlines()[:2]])
-                advice = self._reproducer(segment, nodes, error)
+                advice = self._reproducer(segment, executor.program, error)
                 message = f"fuser couldn't compile a kernel, so its ops run in eager. {advice}\n{problem}"
                 warnings.warn(message, stacklevel=2)
             self._refused.update(nodes)
         self.executor = self._build()
 
-    def _reproducer(self, segment: Segment, nodes: Sequence[fx.Node], error: Exception) -> str:
+    def _reproducer(self, segment: Segment, program: Program, error: Exception) -> str:
         generator = self.generators(device_of(segment))
         gpu = generator.target.gpu if isinstance(generator, CudaGenerator) else None
         try:
-            return f"To reproduce it: python {write_reproducer(nodes, error, gpu, self.options)}"
+            return f"To reproduce it: python {write_reproducer(segment, program, error, gpu, self.options)}"
         except OSError as refusal:
             return f"No reproducer could be written: {refusal}"

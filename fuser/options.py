@@ -15,7 +15,7 @@ PREFIXES = ("FUSER_", "PYTORCH_CUDA_FUSER_")  # the second is nvFuser's; the fir
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 STAGES = (
     *("fx", "fusion_ir", "graphviz", "segments", "schedule", "kernel_ir"),
-    *("cuda", "ptx", "sass", "launch", "recompiles"),
+    *("cuda", "ptx", "sass", "llvm", "assembly", "launch", "recompiles"),
 )
 
 

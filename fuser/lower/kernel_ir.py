@@ -16,6 +16,16 @@ from fuser.ir.mask import Mask
 from fuser.ir.ops import Number
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """How TMA sees an argument: in elements, the innermost axis first."""
+
+    offset: Expr
+    sizes: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    box: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Buffer:
     """`size` counts elements; `offset` and `alignment`, bytes.
@@ -32,6 +42,8 @@ class Buffer:
     argument: Argument | None = None
     zeroed: bool = False
     offset: Expr = ZERO
+    slots: int = 1
+    tensor_map: TensorMap | None = None
 
     @property
     def nbytes(self) -> Expr:
@@ -58,6 +70,10 @@ class Kernel:
 
     def extent(self, dimension: str) -> Expr:
         return self.dimensions[dimension].extent
+
+    def launched(self, dimension: str) -> Expr:
+        """The extent, with a producer's threads."""
+        return self.extent(dimension) + (dimension == "thread.y" and any(isinstance(s, Producer) for s in self.body))
 
 
 @dataclass(frozen=True)
@@ -133,6 +149,15 @@ class Call(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Address(Scalar):
+    """Where an intrinsic reads, or `writes`."""
+
+    buffer: Buffer
+    index: Expr
+    writes: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Statement(Node):
     pass
 
@@ -166,6 +191,22 @@ class Copy(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Intrinsic(Statement):
+    """A call of a device helper for its effect. `constants` are known at compile time."""
+
+    name: str
+    args: tuple[Scalar, ...] = ()
+    constants: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Producer(Statement):
+    """The block gets one more row of threads along y. The first of them runs the body, and all then exit."""
+
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Bind(Statement):
     """Gives a variable its value, for the rest of the enclosing body."""
 
@@ -190,6 +231,11 @@ class If(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Break(Statement):
+    """Leaves the innermost loop."""
+
+
+@dataclass(frozen=True, eq=False)
 class Barrier(Statement):
     """Of the block, or of the cluster."""
 
@@ -208,11 +254,11 @@ class HandOver(Statement):
 def reads_of(statement: Statement) -> list[Buffer]:
     """The buffers that a statement reads, those of nested statements included."""
     nodes = list(walk(statement))
-    return [n.buffer for n in nodes if isinstance(n, Read)] + [n.source for n in nodes if isinstance(n, Copy)]
+    return [n.buffer for n in nodes if isinstance(n, Read) or (isinstance(n, Address) and not n.writes)] + [n.source for n in nodes if isinstance(n, Copy)]
 
 
 def writes_of(statement: Statement) -> list[Buffer]:
     nodes = list(walk(statement))
-    return [n.buffer for n in nodes if isinstance(n, Write)] + [
+    return [n.buffer for n in nodes if isinstance(n, Write) or (isinstance(n, Address) and n.writes)] + [
         n.target for n in nodes if isinstance(n, Copy)
     ]

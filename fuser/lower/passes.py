@@ -15,6 +15,10 @@ from fuser.lower.emit import Emitter
 from fuser.lower.indexing import Indexer
 from fuser.lower.kernel_ir import Buffer, Kernel
 from fuser.lower.parameters import collect_parameters
+from fuser.lower.steady_state import split_steady_state
+from fuser.lower.task_memory import plan_task_memory
+from fuser.lower.transposes import transpose_in_registers
+from fuser.lower.pipeline import pipeline
 from fuser.lower.vectorize import vectorize
 from fuser.lower.verify import verify_structure
 from fuser.lower.workspace import plan_workspace
@@ -25,11 +29,19 @@ from fuser.schedule.stage import Stage
 Pass = Callable[[Builder], None]
 
 GPU_PASSES: tuple[Pass, ...] = (
-    vectorize,  # first, since the widest access decides a buffer's alignment
+    pipeline,  # while one statement still fills each buffer
+    vectorize,  # early, since the widest access decides a buffer's alignment
     plan_workspace,
     insert_barriers,  # after the workspace, since reused space needs barriers too
     collect_parameters,
     verify_structure,
+)
+
+CPU_PASSES: tuple[Pass, ...] = (
+    transpose_in_registers,  # first, while each square is still one loop around one statement
+    split_steady_state,
+    plan_task_memory,
+    collect_parameters,
 )
 
 

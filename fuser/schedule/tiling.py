@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuser.ir.index import Axis, IntLike, size
+from fuser.ir.digits import Digit, as_digit
+from fuser.ir.fusion import Load, Store, Value
+from fuser.ir.index import ONE, Axis, IntLike, by_index, size
 from fuser.schedule.problem import Traits
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest, Stage
@@ -17,7 +19,7 @@ Level = tuple[str, IntLike, str | None]  # a loop's name, extent and binding
 
 def tile(s: Schedule, nest: Nest, axis: Axis, outer: tuple[str, str | None], *levels: Level) -> list[Axis]:
     """Split an axis into an outer loop and these levels, outermost first, and bind them."""
-    loops = []
+    loops: list[Axis] = []
     for k, (name, extent, _) in reversed(list(enumerate(levels))):
         axis, inner = s.split(nest, axis, extent, names=(f"{levels[k - 1][0]}s" if k else outer[0], name))
         loops.insert(0, inner)
@@ -37,14 +39,24 @@ def stages_along(s: Schedule, axes: Sequence[Axis]) -> list[Stage]:
     return [stage for stage in s.stages if not {*stage.axes, *stage.reduced}.isdisjoint(axes)]
 
 
-def separate_passes(s: Schedule, traits: Traits, reduced: Axis, keep: Sequence[Stage] = ()) -> None:
-    """Let each pass over the reduced axis compute what it needs anew, from memory or from `keep`."""
+def separate_passes(s: Schedule, traits: Traits, reduced: Sequence[Axis], keep: Sequence[Stage] = ()) -> None:
+    """Let each pass over the reduced axes compute what it needs anew, from memory or from `keep`."""
     ends: dict[float, list[Stage]] = {}
-    for stage in stages_along(s, [reduced]):
+    for stage in stages_along(s, reduced):
         if stage.value and (stage.is_store or stage.is_reduction):
             # What is overwritten may be loaded again until the last pass.
             number = float("inf") if s.flow.overwritten_by(stage) else traits.passes[stage.value]
             ends.setdefault(number, []).append(stage)
-    kept = [*keep, *(stage for stage in s.stages if reduced not in stage.axes)]
+    kept = [*keep, *(stage for stage in s.stages if set(reduced).isdisjoint(stage.axes))]
     for number in sorted(ends)[1:]:
         s.recompute(ends[number], kept)
+
+
+def contiguous_digit(access: Value | None, flat: Axis) -> Digit | None:
+    """The digit of the flat axis along which an access is contiguous, unless that is the lowest."""
+    if isinstance(access, Load | Store) and not access.lookups:
+        for monomial, stride in by_index(access.index).items():
+            digit = as_digit(monomial[0], stride) if len(monomial) == 1 and stride == ONE else None
+            if digit and digit.axis == flat and digit.unit != ONE:
+                return digit
+    return None

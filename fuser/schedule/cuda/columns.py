@@ -60,7 +60,7 @@ class Columns:
         nest = self.nest(s, row, col)
         s.transform_like(nest, stages_along(s, traits.main))
         if not self.in_registers and traits.is_needed_again(row):
-            separate_passes(s, rewritten, row)
+            separate_passes(s, rewritten, [row])
         return finish(s, traits, nest)
 
 

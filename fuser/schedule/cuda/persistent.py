@@ -68,7 +68,7 @@ class InPasses:
         for stage in kept:
             s.set_memory(stage, "shared")
             s.cache_read(stage)
-        separate_passes(s, rewritten, col, kept)
+        separate_passes(s, rewritten, [col], kept)
         return finish(s, traits, nest)
 
 

@@ -6,30 +6,20 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fuser.gpu import VECTOR_BYTES, Gpu
-from fuser.ir.digits import Digit, as_digit
-from fuser.ir.fusion import Load, Store, Value
-from fuser.ir.index import ONE, Axis, axis, by_index, divides
+from fuser.ir.digits import Digit
+from fuser.ir.fusion import Load, Store
+from fuser.ir.index import Axis, axis, divides
 from fuser.ir.vectors import run_length
 from fuser.schedule.cuda.tiling import finish
 from fuser.schedule.problem import Problem, Traits, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
-from fuser.schedule.tiling import stages_along, tile
+from fuser.schedule.tiling import contiguous_digit, stages_along, tile
 
 THREADS = 128
 SECTOR_BYTES = 32
 MIN_ELEMENTS = 4096
-
-
-def _contiguous_digit(access: Value | None, flat: Axis) -> Digit | None:
-    """The digit of the flat axis along which an access is contiguous, unless that is the lowest."""
-    if isinstance(access, Load | Store) and not access.lookups:
-        for monomial, stride in by_index(access.index).items():
-            digit = as_digit(monomial[0], stride) if len(monomial) == 1 and stride == ONE else None
-            if digit and digit.axis == flat and digit.unit != ONE:
-                return digit
-    return None
 
 
 @dataclass(frozen=True)
@@ -48,13 +38,13 @@ class Transpose:
         direct, along, across = self._nest(s, flat, False)
         crossed = self._nest(s, flat, True)[0]
         stages = stages_along(s, [flat])
-        odd = [stage for stage in stages if _contiguous_digit(stage.value, flat) == self.digit][: self.tiles]
+        odd = [stage for stage in stages if contiguous_digit(stage.value, flat) == self.digit][: self.tiles]
         staged = [s.cache_write(stage) if stage.is_store else stage for stage in odd]
         s.transform_like(direct, [stage for stage in stages_along(s, [flat]) if stage not in odd])
         s.transform_like(crossed, odd)
         for stage in staged:
             s.set_memory(stage, "shared")
-            s.set_layout(stage, along, across, skew=self.vector)
+            s.set_layout(stage, along, across, skew=self.vector, period=self.vector)
         return finish(s, traits, direct)
 
     def _nest(self, s: Schedule, flat: Axis, crossed: bool) -> tuple[Nest, Axis, Axis]:
@@ -99,11 +89,11 @@ def _vector(traits: Traits, digit: Digit, odd: list[Load | Store]) -> int:
 def choose(problem: Problem, gpu: Gpu) -> Transpose | None:
     traits, (flat,) = problem.traits, problem.traits.main
     accesses = traits.full_accesses(flat)
-    digits = Counter(digit for access in accesses if (digit := _contiguous_digit(access, flat)))
+    digits = Counter(digit for access in accesses if (digit := contiguous_digit(access, flat)))
     if not digits or problem.extent(flat) < MIN_ELEMENTS or traits.works_in_place:
         return None
     digit = digits.most_common(1)[0][0]
-    odd = [access for access in accesses if _contiguous_digit(access, flat) == digit]
+    odd = [access for access in accesses if contiguous_digit(access, flat) == digit]
     vector, itemsize = _vector(traits, digit, odd), max(access.dtype.itemsize for access in odd)
     low, high = (power_of_two_above(extent.evaluate(problem.sizes)) for extent in (digit.unit, digit.base))
     side = 8 * vector if vector > 1 else 32  # eight vectors span all the banks

@@ -1,0 +1,40 @@
+"""Descriptions of CPUs. Schedulers and the printer see one of these, never the live machine."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cache
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """`triple`, `name` and `features` are in LLVM's words. Schedules divide their work for `cores`."""
+
+    triple: str
+    name: str
+    features: frozenset[str]
+    cores: int
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether an access of any type can leave out lanes at no cost."""
+        return {"avx512bw", "avx512vl"} <= self.features
+
+    @property
+    def lanes(self) -> int:
+        """How many float32 values a register holds."""
+        return 16 if self.has_masks else 8 if "avx" in self.features else 4
+
+
+@cache
+def host_cpu() -> Cpu:
+    from llvmlite import binding  # a GPU's user never pays for loading LLVM
+
+    try:
+        features = frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+    except RuntimeError:  # LLVM can't list them on every system; the CPU's name then implies them
+        features = frozenset()
+    return Cpu(binding.get_process_triple(), binding.get_host_cpu_name(), features, os.cpu_count() or 1)

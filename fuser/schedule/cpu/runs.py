@@ -1,0 +1,71 @@
+"""Cuts a flat axis into digits, so that offsets are linear in the lowest one.
+
+`bias[i % 1000]` would be a gather, and `bias[low]` is a plain load. A split can't give that: its last vector
+overhangs the end, and the remainder would stay. So the fusion itself is written anew, over the digits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fuser.ir.fusion import Fusion
+from fuser.ir.index import ONE, Axis, Binary, Expr, as_expr, axis, divides
+from fuser.ir.layout import flatten
+from fuser.ir.mask import Mask
+from fuser.schedule.problem import Problem
+
+MIN_RUN = 6  # shorter ones waste so many lanes that gathers are faster
+
+Digits = dict[Axis, tuple[Axis, ...]]
+
+
+def _periods(expr: Expr, along: Axis) -> Iterator[Expr]:
+    for atom in (atom for monomial in expr.terms for atom in monomial if isinstance(atom, Binary)):
+        if atom.kind in ("//", "%") and (along,) in atom.left.terms and divides(atom.right, along.extent):
+            yield atom.right
+        yield from _periods(atom.left, along)
+
+
+def run_of(problem: Problem, along: Axis) -> Expr:
+    """How many steps along the axis every access takes before it jumps."""
+    expressions = [
+        e for access in problem.traits.fusion.accesses for e in (access.index, *access.mask.bounds)
+    ]
+    periods = dict.fromkeys(period for expr in expressions for period in _periods(expr, along))
+    run = along.extent
+    for period in sorted(periods, key=lambda period: period.evaluate(problem.sizes)):
+        common = as_expr(math.gcd(run.value, period.value)) if run.value and period.value else period
+        if common.evaluate(problem.sizes) >= MIN_RUN and divides(common, run):
+            run = common
+    return run
+
+
+def cut(fusion: Fusion, units: Mapping[Axis, Sequence[Expr]]) -> tuple[Fusion, Digits]:
+    """Cut each axis at its units, of which each divides the one before. Returns every axis's digits too."""
+    digits: Digits = {a: (a,) for a in fusion.axes}
+    for whole, own in units.items():
+        marks = [mark for mark in dict.fromkeys((whole.extent, *own)) if mark != ONE]
+        if len(marks) > 1:
+            extents = [upper // lower for upper, lower in zip(marks, (*marks[1:], ONE))]
+            digits[whole] = tuple(axis(f"{whole}_digit{k}", extent) for k, extent in enumerate(extents))
+    values = {
+        whole: flatten([a.expr for a in parts], [a.extent for a in parts])
+        for whole, parts in digits.items()
+        if len(parts) > 1
+    }
+    if not values:
+        return fusion, digits
+
+    def convert(attribute: Any) -> Any:
+        if isinstance(attribute, tuple):
+            return tuple(digit for whole in attribute for digit in digits[whole])
+        return attribute.substitute(values) if isinstance(attribute, Expr | Mask) else attribute
+
+    new: dict[Any, Any] = {}
+    for value in fusion.values:
+        attributes = {name: convert(attribute) for name, attribute in value.attributes().items()}
+        new[value] = replace(value, operands=tuple(new[o] for o in value.operands), **attributes)
+    return replace(fusion, axes=convert(fusion.axes), stores=tuple(new[s] for s in fusion.stores)), digits
