@@ -3,103 +3,160 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.exc import Unsupported
+from torch._dynamo import config, convert_frame
+from torch._dynamo.eval_frame import reset_code
+from torch._dynamo.exc import Unsupported, UserError
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensorMode,
 )
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from fuser.capture.aot import compile_phases
 from fuser.errors import FuserError
+
+Graphs = list[tuple[str, fx.GraphModule]]
 
 
 class _Captured(Exception):
     """Ends the call, before the graph or any side effect of the function."""
 
 
-def graphs_of(
-    function: Callable[..., Any], args: Sequence[Any], backward: bool, dynamic: bool = False
-) -> list[tuple[str, fx.GraphModule]]:
+def graphs_of(function: Callable[..., Any], args: Sequence[Any], backward: bool, dynamic: bool) -> Graphs:
     """Each graph with its phase. Meta tensors count as CPU ones, since the meta device gives other graphs."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
-
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        wants_grad = tensor.requires_grad or (backward and tensor.is_floating_point())
-        if not tensor.is_meta:
-            return tensor.detach().requires_grad_() if wants_grad and not tensor.requires_grad else tensor
-        with mode:
-            length = tensor.untyped_storage().nbytes() // tensor.element_size()
-            fake = torch.empty(length, dtype=tensor.dtype).as_strided(
-                tensor.shape, tensor.stride(), tensor.storage_offset()
-            )
-            return fake.detach().requires_grad_(wants_grad)
-
-    function = _off_meta(function, mode)
-    args = tree_map_only(torch.Tensor, stand_in, tuple(_off_meta(arg, mode) for arg in args))
     with torch.enable_grad() if backward else nullcontext():
-        with suppress(Unsupported):
-            return _rehearse(function, args, dynamic, None)
-        # It breaks into several graphs, and the Python between them has to run, on fake tensors.
+        with suppress(Unsupported, UserError):
+            return _one_graph(*_StandIns(mode, backward, False).of_call(function, args), dynamic)
         try:
-            return _rehearse(
-                function, tree_map_only(torch.Tensor, lambda t: _faked(t, mode), args), dynamic, mode
-            )
+            return _many_graphs(*_StandIns(mode, backward, True).of_call(function, args), dynamic, mode)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise FuserError(
-                f"the function's course depends on its data ({error}), so it can't be followed without running it. "
-                "Run it under fuser.profile(), or explain its parts"
+                f"the function's course depends on its data ({error}), so it can't be followed without "
+                "running it. Run it under fuser.profile(), or explain its parts"
             ) from None
 
 
-def _faked(tensor: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
-    return tensor if mode.is_our_fake(tensor) else mode.from_tensor(tensor)
+class _StandIns:
+    """Fake tensors for meta ones, or for `everything`. A module that holds any such is copied."""
+
+    def __init__(self, mode: FakeTensorMode, backward: bool, everything: bool) -> None:
+        self.mode, self.backward, self.everything = mode, backward, everything
+        self.made: dict[int, Any] = {}  # by the original's id, as deepcopy wants it
+
+    def of_call(self, function: Any, args: Sequence[Any]) -> tuple[Any, Any]:
+        if isinstance(function, MethodType):
+            function = MethodType(function.__func__, self._module(function.__self__))
+        return self._module(function), tree_map(self._argument, tuple(args))
+
+    def _argument(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return self._module(value)
+        return self._tensor(value, value.requires_grad or (self.backward and value.is_floating_point()))
+
+    def _module(self, module: Any) -> Any:
+        if not isinstance(module, torch.nn.Module):
+            return module
+        tensors = [*module.parameters(), *module.buffers()]
+        if not self.everything and not any(tensor.is_meta for tensor in tensors):
+            return module
+        tensors += [
+            v for part in module.modules() for v in vars(part).values() if isinstance(v, torch.Tensor)
+        ]
+        for tensor in tensors:
+            self._tensor(tensor, tensor.requires_grad)
+        return copy.deepcopy(module, self.made)
+
+    def _tensor(self, tensor: torch.Tensor, wants_grad: bool) -> torch.Tensor:
+        if id(tensor) not in self.made:
+            new = tensor
+            if tensor.is_meta:
+                length = tensor.untyped_storage().nbytes() // tensor.element_size()
+                layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+                with self.mode:
+                    new = torch.empty(length, dtype=tensor.dtype, device="cpu").as_strided(*layout).detach()
+                    if isinstance(tensor, torch.nn.Parameter):
+                        new = torch.nn.Parameter(new, wants_grad)
+            elif self.everything:
+                new = self.mode.from_tensor(tensor, static_shapes=True)
+            self.made[id(tensor)] = new if new.requires_grad == wants_grad else new.detach().requires_grad_()
+        return self.made[id(tensor)]
 
 
-def _off_meta(module: Any, mode: FakeTensorMode) -> Any:
-    tensors = [*module.parameters(), *module.buffers()] if isinstance(module, torch.nn.Module) else []
-    replacements = {}
-    for tensor in (tensor for tensor in tensors if tensor.is_meta):
-        with mode:
-            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            replacements[id(tensor)] = (
-                torch.nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
-            )
-    return copy.deepcopy(module, replacements) if replacements else module
-
-
-def _rehearse(
-    function: Callable[..., Any], args: Sequence[Any], dynamic: bool, mode: FakeTensorMode | None
-) -> list[tuple[str, fx.GraphModule]]:
-    forward: list[fx.GraphModule] = []
-    backward: list[fx.GraphModule] = []
-
-    def compiler(graph: fx.GraphModule, phase: str) -> Callable[[list], Any]:
-        forward.append(graph)
-        return lambda inputs: graph(*inputs)
+def _one_graph(function: Callable[..., Any], args: Sequence[Any], dynamic: bool) -> Graphs:
+    forward: Graphs = []
+    backward: Graphs = []
 
     def stop(*inputs: Any) -> None:
         raise _Captured
 
-    def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        compiled = compile_phases(module, example_inputs, compiler, backward.append)
-        return compiled if mode else stop
+    def compiler(graph: fx.GraphModule, phase: str) -> Callable[[list], Any]:
+        forward.append((phase, graph))
+        return stop
 
+    def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        compile_phases(module, example_inputs, compiler, lambda graph: backward.append(("backward", graph)))
+        return stop
+
+    with suppress(_Captured):
+        torch.compile(_new_frame(function), backend=backend, fullgraph=True, dynamic=dynamic)(*args)
+    return forward + backward
+
+
+def _many_graphs(
+    function: Callable[..., Any], args: Sequence[Any], dynamic: bool, mode: FakeTensorMode
+) -> Graphs:
+    """The Python between the graphs has to run, on fake tensors. A graph is listed each time it is called."""
+    forward: Graphs = []
+    backward: Graphs = []
+
+    def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+        own_backward: Graphs = []
+
+        def compiler(graph: fx.GraphModule, phase: str) -> Callable[[list], Any]:
+            def run(inputs: list) -> Any:
+                forward.append((phase, graph))
+                backward[:0] = own_backward
+                return graph(*inputs)
+
+            return run
+
+        return compile_phases(
+            module, example_inputs, compiler, lambda g: own_backward.append(("backward", g))
+        )
+
+    compiled = torch.compile(_new_frame(function), backend=backend, dynamic=dynamic)
+    # By the stance, a compiled function inside this one doesn't launch its kernels on fake tensors.
+    with _forgetting_frames(), torch.compiler.set_stance(force_backend=backend), mode:
+        compiled(*args)
+    return forward + backward
+
+
+def _new_frame(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
         return function(*inputs)
 
     call.__code__ = call.__code__.replace()  # Dynamo keeps its cache, and counts its limit, by code object
-    with suppress(_Captured), mode or nullcontext():
-        torch.compile(call, backend=backend, fullgraph=mode is None, dynamic=dynamic)(*args)
-    return [
-        *(("forward", graph) for graph in forward),
-        *(("backward", graph) for graph in reversed(backward)),
-    ]
+    return call
+
+
+@contextmanager
+def _forgetting_frames() -> Iterator[None]:
+    """Frames that are compiled inside count toward no recompile limit, then or later."""
+    frames: list[CodeType] = []
+    limit = config.accumulated_recompile_limit
+    with convert_frame.register_bytecode_hook(lambda code, new: frames.append(code)):
+        try:
+            with config.patch(recompile_limit=limit):
+                yield
+        finally:
+            for code in frames:
+                reset_code(code)

@@ -26,7 +26,8 @@ _STYLE = """
 .fuser .row { height: ROWpx; line-height: ROWpx; padding: 0 8px; display: flex; gap: 12px }
 .fuser .row > * { white-space: nowrap; overflow: hidden; text-overflow: ellipsis }
 .fuser .op > *, .fuser pre, .fuser summary b { font-family: ui-monospace, monospace; font-size: 12px }
-.fuser .op > * { flex: 0 0 19% } .fuser .op > :last-child { flex: 1 }
+.fuser .op > * { flex: 0 0 15% } .fuser .op > :nth-child(2) { flex-basis: 19% }
+.fuser .op > :nth-child(3) { flex-basis: 11% } .fuser .op > :last-child { flex: 1 }
 .fuser .why { color: #8f3f12 } .fuser summary { cursor: pointer; padding: 3px 0 }
 .fuser pre { background: #f6f7f9; color: inherit; padding: 10px; overflow: auto; margin: 4px 0 }
 """.replace("GUTTER", str(GUTTER)).replace("ROW", str(ROW))
@@ -81,7 +82,7 @@ def _heading(step: Step) -> Iterator[str]:
     if step.role == "fused":
         links = " + ".join(f'<a href="#{escape(k.name)}">{escape(k.name)}</a>' for k in step.kernels)
         saved = max(step.unfused_bytes - step.fused_bytes, 0)
-        traffic = f"moves {size_of(step.fused_bytes)}, saves {size_of(saved)}"
+        traffic = f"moves {size_of(step.fused_bytes)}, saves {size_of(saved) if saved else 'nothing'}"
         yield f'<div class="row"><b>{links}</b>{_cell(traffic)}</div>'
     for reason in step.reasons:
         label = "Cut from an earlier kernel" if step.role == "fused" else "Runs in eager"

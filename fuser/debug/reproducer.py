@@ -1,17 +1,17 @@
-"""A program that compiles one segment again. It holds ops and shapes, and none of the user's data or source."""
+"""A program that compiles one segment again. It holds ops and shapes, and no data or source."""
 
 from __future__ import annotations
 
 import operator
 import tempfile
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from fuser.debug.steps import example_size
+from fuser.debug.steps import example_size, nodes_by_segment
 from fuser.gpu import Gpu
+from fuser.ir.program import Program, Segment
 from fuser.options import Options
 
 _TEMPLATE = '''\
@@ -49,10 +49,11 @@ class _Verbatim(str):
     __repr__ = str.__str__
 
 
-def write_reproducer(nodes: Sequence[fx.Node], error: Exception, gpu: Gpu | None, options: Options) -> str:
+def write_reproducer(
+    segment: Segment, program: Program, error: Exception, gpu: Gpu | None, options: Options
+) -> str:
     """Returns the new file's path. `gpu` is None for a CPU kernel."""
-    parts = [user for node in nodes for user in node.users if user.target is operator.getitem]
-    inside = dict.fromkeys(sorted({*nodes, *parts}))
+    inside = dict.fromkeys(nodes_by_segment(program)[segment])
     inputs = list(dict.fromkeys(n for node in inside for n in node.all_input_nodes if n not in inside))
     outputs = [node.name for node in inside if any(user not in inside for user in node.users)]
     examples = [node.meta["val"] for node in inputs]

@@ -75,6 +75,26 @@ def nodes_of(segment: Segment, program: Program) -> list[fx.Node]:
     return sorted({program.origins[tensor] for tensor in segment.tensors if tensor in program.origins})
 
 
+def nodes_by_segment(program: Program) -> dict[Segment, list[fx.Node]]:
+    """With the nodes that only pass a value on: a tuple's part, a clone, a write to an input."""
+    working = {*program.origins.values(), *(step.origin for step in program.steps if isinstance(step, Call))}
+    found = {}
+    for segment in (step for step in program.steps if isinstance(step, Segment)):
+        nodes = set(pending := nodes_of(segment, program))
+        while pending:
+            for user in pending.pop().users:
+                if (
+                    user not in working
+                    and user not in nodes
+                    and user.op == "call_function"
+                    and _tensors(user)
+                ):
+                    nodes.add(user)
+                    pending.append(user)
+        found[segment] = sorted(nodes)
+    return found
+
+
 def example_size(size: int | torch.SymInt) -> int:
     """`int()` would add a guard."""
     return size if isinstance(size, int) else size.node.hint
@@ -83,14 +103,15 @@ def example_size(size: int | torch.SymInt) -> int:
 def steps_of(
     program: Program, phase: str, kernels: Mapping[Segment, Sequence[KernelReport]]
 ) -> Iterator[Step]:
-    nodes = {segment: nodes_of(segment, program) for segment in kernels}
+    nodes = nodes_by_segment(program)
     # A node that is recomputed, or that takes two kernels, is shared out among them.
     sharers = Counter(node for own in nodes.values() for node in own)
     gathers = {node for tensor, node in program.origins.items() if isinstance(tensor, Gather)}
     latest: dict[fx.Node, Op] = {}
     for step in program.steps:
         if isinstance(step, Segment):
-            ops = [_describe(node, latest) for node in nodes[step]]
+            shown = [node for node in nodes[step] if not eager_ops.does_no_work(node.target)] or nodes[step]
+            ops = [_describe(node, latest) for node in shown]
             unfused = sum(_unfused_bytes(node, node in gathers) // sharers[node] for node in nodes[step])
             name, fused = kernels[step][0].name, _fused_bytes(step, program)
             yield Step("fused", name, phase, ops, step.cuts, kernels[step], fused, unfused)
@@ -134,9 +155,8 @@ def _bytes(node: fx.Node) -> int:
 
 
 def _unfused_bytes(node: fx.Node, is_gather: bool) -> int:
-    if eager_ops.does_no_work(node.target):
-        return 0
-    if node.target is torch.ops.aten.copy_.default:  # it stands for an op that eager does in place
+    # Capture adds a copy to each op that eager does in place.
+    if eager_ops.does_no_work(node.target) or eager_ops.name_of(node.target) in ("aten.copy", "aten.copy_"):
         return 0
     parts = [user for user in node.users if user.target is operator.getitem]
     written = sum(map(_bytes, parts or [node]))
