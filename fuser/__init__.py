@@ -6,6 +6,7 @@ from fuser.explain import explain
 from fuser.gpu import Gpu
 from fuser.jit import jit
 from fuser.profile import profile
+from fuser.quantize import QuantizedLinear
 from fuser.simulate import simulate
 
 from fuser import lang, sim  # isort: skip
@@ -17,6 +18,7 @@ __all__ = [
     "FuserError",
     "Gpu",
     "OptionError",
+    "QuantizedLinear",
     "ScheduleError",
     "explain",
     "jit",

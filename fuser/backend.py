@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -38,11 +38,14 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     settled = resolve_options(options, mode)
-    generators = generators_for(settled)
+    compiler = partial(CompiledGraph, generators=generators_for(settled), options=settled)
     with scope("capture"):
-        return compile_phases(
-            module, example_inputs, lambda g, phase: CompiledGraph(g, phase, generators, settled)
-        )
+        if settled.mode not in ("reduce-overhead", "max-autotune"):
+            return compile_phases(module, example_inputs, compiler)
+        from fuser.capture.cuda_graphs import Replaying  # it imports much of Inductor
+
+        replaying = Replaying(compiler)
+        return compile_phases(module, example_inputs, replaying, replaying.on_backward)
 
 
 def register() -> None:
@@ -85,7 +88,10 @@ class CompiledGraph:
     def _build(self) -> Executor:
         with scope("translate", phase=self.phase):
             program = translate(
-                self.module, lambda device: self.generators(device) is not None, self._refused, self._takes_product
+                self.module,
+                lambda device: self.generators(device) is not None,
+                self._refused,
+                self._takes_product,
             )
         for step in program.steps:
             if isinstance(step, Call) and step.role == "fallback" and not self.options.fallback:
@@ -94,7 +100,9 @@ class CompiledGraph:
 
     def _takes_product(self, device: torch.device, product: ProductSummary) -> bool:
         generator = self.generators(device)
-        return isinstance(generator, CudaGenerator) and is_worth_generating(product, generator.target.gpu, self.options.matmul)
+        return isinstance(generator, CudaGenerator) and is_worth_generating(
+            product, generator.target.gpu, self.options.matmul
+        )
 
     def __call__(self, args: list) -> Any:
         executor = self.executor
@@ -111,7 +119,7 @@ class CompiledGraph:
             if not self.options.fallback or not nodes:
                 if nodes and not hasattr(error, "__notes__"):  # a kernel's error is raised at every call
                     error.add_note(self._reproducer(segment, executor.program, error))
-                raise error
+                raise error from error.__cause__
             # Identical layers fail alike, and another thread may have been here first.
             if str(error) not in reported and not self._refused.issuperset(nodes):
                 reported.add(str(error))

@@ -1,9 +1,14 @@
 """Running a function through fuser, and comparing all that a caller can see with eager."""
 
+import contextlib
+from unittest import mock
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fuser
+from fuser.runtime.sim_target import SimTarget
+from fuser.runtime.target import Source
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -45,3 +50,35 @@ def check(fn, *args, launches=None, tolerance=None, dynamic=False, **options):
     assert profile.launches, "no kernel ran"
     assert launches in (None, len(profile.launches)), [launch.name for launch in profile.launches]
     return profile
+
+
+@contextlib.contextmanager
+def edited_kernels(edit):
+    """Compile each kernel from `edit(source)`, to show that the simulator catches what the edit breaks."""
+    compile_sources = SimTarget.compile
+
+    def compile_edited(target, sources):
+        return compile_sources(target, [Source(source.name, edit(source.text)) for source in sources])
+
+    with mock.patch.object(SimTarget, "compile", compile_edited):
+        yield
+
+
+def without_barrier(number):
+    """An edit that removes one of the barriers that lowering inserted."""
+
+    def edit(source):
+        helpers, mark, kernel = source.partition('extern "C" __global__')
+        pieces = kernel.split("__syncthreads();")
+        return (
+            helpers
+            + mark
+            + "__syncthreads();".join(pieces[: number + 1])
+            + "__syncthreads();".join(pieces[number + 1 :])
+        )
+
+    return edit
+
+
+def count_barriers(source):
+    return source.partition('extern "C" __global__')[2].count("__syncthreads();")

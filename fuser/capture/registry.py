@@ -15,6 +15,8 @@ import torch
 from fuser.ir import ops
 from fuser.ir.graph import Operand, Tensor, full
 from fuser.ir.layout import Indices
+from fuser.ir.program import Sizes
+from fuser.ir.summary import ProductSummary
 
 aten, prims = torch.ops.aten, torch.ops.prims
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,6 +45,8 @@ class Site:
     examples: tuple[Any, ...]
     device: torch.device
     deterministic: bool
+    hints: Sizes
+    takes_product: Callable[[ProductSummary], bool]
 
     @property
     def shape(self) -> Indices:

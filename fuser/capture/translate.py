@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ from fuser.ir.dag import in_order
 from fuser.ir.graph import Input, Tensor, full
 from fuser.ir.index import ZERO, Expr
 from fuser.ir.program import Call, Handle, Program, Slot, Write, slots_in
+from fuser.ir.summary import ProductSummary
 
+ProductPolicy = Callable[[torch.device, ProductSummary], bool]  # whether to generate it
 DETERMINISTIC = "fuser_deterministic"  # a key of a graph module's `meta`
 _SCALAR_DTYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
 
@@ -46,10 +49,13 @@ class Held:
 
 
 def translate(
-    module: fx.GraphModule, has_kernels: Callable[[torch.device], bool], refused: Collection[fx.Node] = ()
+    module: fx.GraphModule,
+    has_kernels: Callable[[torch.device], bool],
+    refused: Collection[fx.Node] = (),
+    takes_product: ProductPolicy = lambda device, product: False,
 ) -> Program:
     """The `refused` nodes run in eager, as do ops on devices for which `has_kernels` fails."""
-    return _Translator(module, has_kernels, refused).run()
+    return _Translator(module, has_kernels, refused, takes_product).run()
 
 
 def _example(node: Any) -> Any:
@@ -62,7 +68,9 @@ class _Translator:
         module: fx.GraphModule,
         has_kernels: Callable[[torch.device], bool],
         refused: Collection[fx.Node],
+        takes_product: ProductPolicy,
     ) -> None:
+        self.takes_product = takes_product
         self.module, self.has_kernels, self.refused = module, has_kernels, refused
         self.placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self.symbols = Symbols([_example(node) for node in self.placeholders])
@@ -189,7 +197,7 @@ class _Translator:
         device, is_view = tensors[0].device, eager_ops.is_view(node.target)
         if obstacle := next(filter(None, map(self._obstacle, tensors)), None):
             raise Unsupported(obstacle)
-        if not self.has_kernels(device) or self._is_host_scalar(node):
+        if self._is_host_scalar(node) or not self.has_kernels(device):
             raise Unsupported(f"fuser makes no kernels for {device.type} tensors")
         base = self.values[node.args[0]] if is_view or in_place else None  # type: ignore[index]
         base = base and (base.base or base)
@@ -205,7 +213,10 @@ class _Translator:
                 f"eager on the CPU rejects it: {complaint}"
             )
         deterministic = self.module.meta.get(DETERMINISTIC, False)
-        site = Site(shapes, [t.dtype for t in tensors], examples[0], device, deterministic)
+        policy = partial(self.takes_product, device)
+        site = Site(
+            shapes, [t.dtype for t in tensors], examples[0], device, deterministic, self.symbols.hints, policy
+        )
         if all(ZERO in shape for shape in shapes):
             made = [0] * len(results) if isinstance(example, list | tuple) else 0
         else:

@@ -11,6 +11,7 @@ import torch
 
 from fuser.codegen.cuda_scalars import TYPES, literal, operation, unwrapped
 from fuser.codegen.device_library import helpers_for
+from fuser.codegen.wgmma import warpgroup_helpers
 from fuser.errors import ScheduleError
 from fuser.gpu import KIB, VECTOR_BYTES
 from fuser.ir.index import ONE, Atom, Binary, Expr, is_nonnegative, product
@@ -29,9 +30,9 @@ def print_cuda(kernel: Kernel, static_shared: bool = False) -> tuple[str, str]:
     body, head = printer.body(static_shared), printer.head()
     name = f"{kernel.label}_{hashlib.sha256(f'{head}{body}'.encode()).hexdigest()[:8]}"
     code = f"{head[0]} {name}(\n    {head[1]}) {{\n{body}\n}}\n"
-    index = TYPES[kernel.index_dtype]
+    index, made = TYPES[kernel.index_dtype], warpgroup_helpers(kernel)
     typedefs = f"typedef {index} index_t;\ntypedef unsigned {index} uindex_t;"
-    return name, "\n\n".join([typedefs, *helpers_for(code), code])
+    return name, "\n\n".join([typedefs, *helpers_for(code + "".join(made)), *made, code])
 
 
 class _Printer:
@@ -43,16 +44,19 @@ class _Printer:
         self.temporaries = 0
         nodes = list(ir.walk(*kernel.body))
         self.writes = Counter(n.buffer for n in nodes if isinstance(n, ir.Write))
+        self.writes.update(n.buffer for n in nodes if isinstance(n, ir.Address) and n.writes)
         self.writes.update(n.target for n in nodes if isinstance(n, ir.Copy))
 
     def head(self) -> tuple[str, str]:
         parameters = [self._parameter(buffer) for buffer in self.kernel.buffers]
         parameters += [f"index_t {variable}" for variable in self.kernel.scalars]
-        threads = product(self.kernel.extent(name) for name in THREADS).value or 1024
+        threads = product(self.kernel.launched(name) for name in THREADS).value or 1024
         return f'extern "C" __global__ void __launch_bounds__({threads})', ",\n    ".join(parameters)
 
     def _parameter(self, buffer: Buffer) -> str:
         element = TYPES[buffer.dtype]
+        if buffer.tensor_map:
+            return f"const __grid_constant__ TensorMap {buffer.name}"
         if buffer.memory == "parameter":
             return f"{element} {buffer.name}"
         if buffer not in self.writes and not buffer.zeroed:
@@ -132,7 +136,21 @@ class _Printer:
                 target = self._element(statement.target, statement.target_index)
                 source = self._element(statement.source, statement.source_index)
                 present = "" if statement.mask == ALWAYS else f", {self._mask(statement.mask)}"
-                self._line(f"copy_vector<{statement.width}>(&{target}, &{source}{present});")
+                is_ahead = statement.target.slots > 1 and statement.source.memory == "global"
+                is_ahead &= statement.width * statement.target.dtype.itemsize >= 4
+                self._line(
+                    f"copy_{'async' if is_ahead else 'vector'}<{statement.width}>(&{target}, &{source}{present});"
+                )
+            case ir.Intrinsic():
+                constants = f"<{', '.join(map(str, statement.constants))}>" if statement.constants else ""
+                args = ", ".join(unwrapped(self._scalar(arg)) for arg in statement.args)
+                self._line(f"{statement.name}{constants}({args});")
+            case ir.Producer():
+                self._line(f"if (threadIdx.y == {self._index(self.kernel.extent('thread.y'))}) {{")
+                with self._scope():
+                    self._block("if (threadIdx.x == 0)", statement.body)
+                    self._line("return;")
+                self._line("}")
             case ir.Bind():
                 self._line(
                     f"const index_t {statement.variable} = {unwrapped(self._scalar(statement.value))};"
@@ -175,6 +193,8 @@ class _Printer:
                 return literal(scalar.value, scalar.dtype)
             case ir.IndexValue():
                 return f"({TYPES[scalar.dtype]})({self._index(scalar.index)})"
+            case ir.Address():
+                return f"&{self._element(scalar.buffer, scalar.index)}"
             case ir.Test():
                 return f"({self._mask(scalar.mask)})"
             case ir.Read():
@@ -225,7 +245,7 @@ class _Printer:
 
 
 def _is_scalar(buffer: Buffer) -> bool:
-    return buffer.memory == "parameter" or (buffer.memory == "local" and buffer.size == ONE)
+    return buffer.memory in ("parameter", "tensor map") or (buffer.memory == "local" and buffer.size == ONE)
 
 
 def divider(divisor: int, index_dtype: torch.dtype) -> tuple[int, int]:

@@ -100,6 +100,8 @@ def operation(op: str, args: Sequence[str], source: torch.dtype, dtype: torch.dt
         return _cast(args[0], source, dtype)
     if op == "bitcast":
         return f"bit_cast<{TYPES[dtype]}>({args[0]})"
+    if op.startswith("narrow_"):  # a lone element, in the low half of a pair
+        return f"({TYPES[dtype]})pair_{op.removeprefix('narrow_')}_{TYPES[dtype]}({', '.join(args)})"
     if op == "where":
         return f"({args[0]} ? {args[1]} : {args[2]})"
     if not dtype.is_floating_point and op not in ops.COMPARISONS and (text := _integer(op, args, dtype)):

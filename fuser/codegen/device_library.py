@@ -10,7 +10,9 @@ from functools import cache
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-_DEFINED = re.compile(r"__device__ [^(]*?(\w+)\(|struct (\w+)|^typedef .* (\w+);", re.MULTILINE)
+_DEFINED = re.compile(
+    r"__device__ [^(]*?(\w+)\(|struct (?:__align__\S+ )?(\w+)|^typedef .* (\w+);", re.MULTILINE
+)
 _WORD = re.compile(r"\w+")
 
 

@@ -20,6 +20,9 @@ def _lines(body: Sequence[ir.Statement], indent: str) -> Iterator[str]:
         if isinstance(statement, ir.Loop):
             yield f"{indent}for {statement.axis} < {statement.axis.extent}, {statement.kind}:"
             yield from _lines(statement.body, indent + "  ")
+        elif isinstance(statement, ir.Producer):
+            yield f"{indent}producer:"
+            yield from _lines(statement.body, indent + "  ")
         elif isinstance(statement, ir.If):
             for heading, branch in (
                 (f"if {statement.mask}:", statement.body),
@@ -46,4 +49,6 @@ def _text(node: Any) -> str:
         case ir.Node():
             parts = (_text(part) for name, part in node.parts().items() if name != "dtype")
             return f"{type(node).__name__.lower()}({', '.join(parts)})"
+    if isinstance(node, tuple):
+        return f"({', '.join(map(_text, node))})"
     return node.name if isinstance(node, ir.Buffer) else str(node)

@@ -126,13 +126,14 @@ class Store(Value):
 
 @dataclass(frozen=True, eq=False)
 class Reduction(Value):
-    """Read through Part."""
+    """Read through Part. It has the axes in `spans` even if its operands don't vary along them."""
 
     kind: str
     over: tuple[Axis, ...]
+    spans: tuple[Axis, ...] = ()
 
     def _own_axes(self, mentioned: frozenset[Axis]) -> frozenset[Axis]:
-        return mentioned - set(self.over)
+        return (mentioned - set(self.over)) | set(self.spans)
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,8 +178,8 @@ class ValueBuilder:
         return self.add(Apply(dtype, operands, op))
 
     def reduce(self, kind: str, over: tuple[Axis, ...], *operands: Value) -> list[Value]:
-        reduction = self.add(Reduction(operands[0].dtype, operands, kind, over))
         dtypes = ops.part_dtypes(kind, [operand.dtype for operand in operands])
+        reduction = self.add(Reduction(dtypes[0], operands, kind, over))
         return [self.add(Part(dtype, (reduction,), k)) for k, dtype in enumerate(dtypes)]
 
 
@@ -231,22 +232,32 @@ class Fusion:
             argument: replace(argument, span=argument.span.substitute(sizes), alignment=alignment)
             for argument, alignment in zip(self.arguments, alignments, strict=True)
         }
+        return self._substituted(sizes, arguments, {})
 
+    def with_split_axis(self, whole: Axis, outer: Axis, inner: Axis) -> Fusion:
+        """With two axes for one, so that a value which varies only along the outer lacks the inner."""
+        arguments = {argument: argument for argument in self.arguments}
+        return self._substituted(
+            {whole: outer.expr * inner.extent + inner.expr}, arguments, {whole: (outer, inner)}
+        )
+
+    def _substituted(
+        self, values: Mapping[Variable, Expr], arguments: dict[Argument, Argument], parts: dict[Axis, tuple]
+    ) -> Fusion:
         def convert(attribute: Any) -> Any:
             if isinstance(attribute, Expr | Mask):
-                return attribute.substitute(sizes)
+                return attribute.substitute(values)
             if isinstance(attribute, Argument):
                 return arguments[attribute]
             if isinstance(attribute, tuple):
-                return tuple(map(convert, attribute))
-            return resized(attribute, sizes) if isinstance(attribute, Variable) else attribute
+                return tuple(part for item in attribute for part in parts.get(item, (convert(item),)))
+            return resized(attribute, values) if isinstance(attribute, Variable) else attribute
 
         new: dict[Value, Any] = {}
         for value in self.values:
             attributes = {name: convert(attribute) for name, attribute in value.attributes().items()}
             new[value] = replace(value, operands=tuple(new[o] for o in value.operands), **attributes)
-        stores = tuple(new[store] for store in self.stores)
-        return Fusion(convert(self.axes), convert(self.arguments), stores)
+        return Fusion(convert(self.axes), convert(self.arguments), tuple(new[store] for store in self.stores))
 
     def __str__(self) -> str:
         names = {value: f"v{k}" for k, value in enumerate(self.values)}
@@ -255,7 +266,7 @@ class Fusion:
             own = ", ".join(a.name for a in self.axes if a in value.axes)
             details = [names[operand] for operand in value.operands]
             for key, attribute in value.attributes().items():
-                if attribute is not False and attribute != Mask() and key != "domain":
+                if attribute is not False and attribute not in (Mask(), ()) and key != "domain":
                     details.append(f"{key}={getattr(attribute, 'name', attribute)}")
             kind = type(value).__name__.lower()
             lines.append(f"{name}[{own}]: {ops.dtype_name(value.dtype)} = {kind}({', '.join(details)})")

@@ -294,6 +294,20 @@ def reduce(kind: str, source: Tensor, dims: Iterable[int]) -> tuple[Tensor, ...]
     return tuple(Reduce(shape, dtype, tuple(operands), kind, dims, k) for k, dtype in enumerate(dtypes))
 
 
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """The product of [..., m, k] and [..., n, k], summed in float32. The leading dimensions are alike."""
+    shape = (*a.shape[:-1], *b.shape[-2:])
+    if a.rank < 2 or a.dtype != b.dtype or (a.shape[:-2], a.rank) != (b.shape[:-2], b.rank):
+        raise ScheduleError(f"a dot needs matrices of one dtype and batch shape: got {a} and {b}")
+    *batch, m, n, k = identity(shape)
+    operands = relayout(a, shape, (*batch, m, k)), relayout(b, shape, (*batch, n, k))
+    return Reduce(shape[:-1], torch.float32, operands, "dot", (len(shape) - 1,), 0)
+
+
+def is_dot(tensor: Tensor) -> bool:
+    return isinstance(tensor, Reduce) and tensor.kind == "dot"
+
+
 def scan(kind: str, source: Tensor, dim: int) -> Tensor:
     if not source.rank or source.shape[dim].high <= 1:
         return source

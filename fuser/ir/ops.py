@@ -28,6 +28,7 @@ FLOAT_ONLY = (
 
 # How many values a reduction carries: argmin and argmax (extreme, position), welford (mean, sum of squared
 # deviations, count) and softmax (maximum, sum of exp(x - maximum)).
+# A dot sums the products of two operands in float32. It is what tensor cores compute.
 REDUCTION_PARTS = {
     "sum": 1,
     "prod": 1,
@@ -37,6 +38,7 @@ REDUCTION_PARTS = {
     "argmax": 2,
     "welford": 3,
     "softmax": 2,
+    "dot": 1,
 }
 
 
@@ -45,6 +47,8 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def part_dtypes(kind: str, operands: list[torch.dtype]) -> list[torch.dtype]:
+    if kind == "dot":
+        return [torch.float32]
     return operands if kind in ("argmin", "argmax") else operands[:1] * REDUCTION_PARTS[kind]
 
 

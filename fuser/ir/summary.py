@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -18,3 +20,15 @@ class Summary:
     reduced: frozenset[str]
     scanned: frozenset[str]
     needed_again: frozenset[str]
+
+
+@dataclass(frozen=True)
+class ProductSummary:
+    """A matrix product, at example sizes. A quantized operand is decoded from `packed_bytes` of integers."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype
+    packed_bytes: tuple[int | None, int | None]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from fuser.ir.index import Axis, Expr, axis, divides
+from fuser.ir.fusion import Load
+from fuser.ir.index import ONE, ZERO, Axis, Expr, axis, by_index, divides
+from fuser.ir.mask import ALWAYS
 
 
 def run_length(offset: Expr, lane: Axis, limit: int) -> int:
@@ -16,3 +18,19 @@ def run_length(offset: Expr, lane: Axis, limit: int) -> int:
             return width
         width //= 2
     return 1
+
+
+def tiled_strides(load: Load) -> dict[Axis, Expr] | None:
+    """The stride of each axis, if the load is a plain strided view of 16-bit elements with aligned rows."""
+    if load.mask != ALWAYS or load.operands or load.dtype.itemsize != 2 or load.argument.alignment < 16:
+        return None
+    terms = by_index(load.index)
+    offset = terms.pop((), ZERO)
+    strides = {m[0]: stride for m, stride in terms.items() if len(m) == 1 and isinstance(m[0], Axis)}
+    outer = [stride for stride in strides.values() if stride != ONE]
+    is_aligned = all(divides(8, step) and step.low >= 0 for step in (offset, *outer))
+    return (
+        strides
+        if is_aligned and len(strides) == len(terms) == len(outer) + 1 and len(outer) in (1, 2)
+        else None
+    )

@@ -1,6 +1,6 @@
 """Define a fusion, schedule it by hand, and run it. docs/scheduling.md is the tutorial."""
 
-from fuser.ir.graph import Tensor, apply, where
+from fuser.ir.graph import Tensor, apply, dot, where
 from fuser.ir.relayouts import cat, flip, narrow, pad, permute, reshape, unsqueeze
 from fuser.lang.definition import capture, reduce, scan, size, tensor
 from fuser.lang.kernel import Kernel
@@ -13,6 +13,7 @@ __all__ = [
     "apply",
     "capture",
     "cat",
+    "dot",
     "flip",
     "narrow",
     "pad",

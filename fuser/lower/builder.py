@@ -100,6 +100,13 @@ class Builder:
             else self.make(ir.Read, buffer.dtype, buffer, index, mask)
         )
 
+    def address(self, buffer: Buffer, index: Expr = ZERO, writes: bool = False) -> Scalar:
+        return self.make(ir.Address, buffer.dtype, buffer, index, writes)
+
+    def intrinsic(self, name: str, *args: Scalar | Expr, constants: tuple[int, ...] = ()) -> None:
+        scalars = tuple(self.index(arg, torch.int32) if isinstance(arg, Expr) else arg for arg in args)
+        self.add(ir.Intrinsic, name, scalars, constants)
+
     def call(self, op: str, *args: Scalar | Number, dtype: torch.dtype | None = None) -> Scalar:
         """Numbers, and by default the result, take the type of the last scalar."""
         like = [arg for arg in args if isinstance(arg, Scalar)][-1].dtype
@@ -121,20 +128,27 @@ class Builder:
         self.write(buffer, ZERO, value)
         return self.read(buffer)
 
-    def map_indices(self, node: N, convert: Callable[[Expr], Expr], mask: Callable[[Mask], Mask]) -> N:
+    def replace_nodes(self, node: N, rule: Callable[[Node], Node | None]) -> N:
+        """Rebuild a node from its leaves on. The rule may replace each."""
+
         def mapped(part: Any) -> Any:
             if isinstance(part, tuple):
                 return tuple(map(mapped, part))
-            if isinstance(part, Node):
-                return self.map_indices(part, convert, mask)
-            return convert(part) if isinstance(part, Expr) else mask(part) if isinstance(part, Mask) else part
+            return self.replace_nodes(part, rule) if isinstance(part, Node) else part
 
-        return self.make(type(node), **{name: mapped(part) for name, part in node.parts().items()})
+        rebuilt = self.make(type(node), **{name: mapped(part) for name, part in node.parts().items()})
+        return rule(rebuilt) or rebuilt  # type: ignore[return-value]
 
     def substituted(self, node: N, values: Mapping[Variable, Expr]) -> N:
-        return self.map_indices(
-            node, lambda index: index.substitute(values), lambda mask: mask.substitute(values)
-        )
+        def rule(inner: Node) -> Node | None:
+            indices = {name: part for name, part in inner.parts().items() if isinstance(part, Expr | Mask)}
+            return (
+                self.changed(inner, **{n: part.substitute(values) for n, part in indices.items()})
+                if indices
+                else None
+            )
+
+        return self.replace_nodes(node, rule)
 
     def rewrite(self, body: Body, rule: Callable[[Statement], Iterable[Statement] | None]) -> Body:
         """Replace each statement for which the rule gives others. Inner statements go first."""

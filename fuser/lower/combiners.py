@@ -23,7 +23,7 @@ def _extreme(dtype: torch.dtype, largest: bool) -> Number:
 
 
 def identity(b: Builder, kind: str, dtypes: Sequence[torch.dtype]) -> State:
-    values: Sequence[Number] = {"sum": [0], "prod": [1], "welford": [0, 0, 0]}.get(kind, ())
+    values: Sequence[Number] = {"sum": [0], "dot": [0], "prod": [1], "welford": [0, 0, 0]}.get(kind, ())
     if not values:
         position = _extreme(dtypes[-1], True) if kind.startswith("arg") else 0
         values = [_extreme(dtypes[0], kind.endswith("min")), position]
@@ -33,6 +33,9 @@ def identity(b: Builder, kind: str, dtypes: Sequence[torch.dtype]) -> State:
 def update(b: Builder, kind: str, state: State, element: State) -> State:
     """The state with one more element."""
     x = element[0]
+    if kind == "dot":
+        wide = [e if e.dtype == torch.float32 else b.call("cast", e, dtype=torch.float32) for e in element]
+        return [b.call("fma", *wide, state[0])]
     if kind == "welford":
         mean, squares, count = state
         count = b.let("count", b.call("add", count, 1))
@@ -51,7 +54,11 @@ def combine(b: Builder, kind: str, left: State, right: State) -> State:
     if kind in ("argmin", "argmax"):
         return _first_extreme(b, "lt" if kind == "argmin" else "gt", left, right)
     return [
-        b.call({"sum": "add", "prod": "mul", "min": "minimum", "max": "maximum"}[kind], left[0], right[0])
+        b.call(
+            {"sum": "add", "dot": "add", "prod": "mul", "min": "minimum", "max": "maximum"}[kind],
+            left[0],
+            right[0],
+        )
     ]
 
 

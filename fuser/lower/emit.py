@@ -12,15 +12,17 @@ from fuser.ir import fusion
 from fuser.ir.fusion import Argument, Constant
 from fuser.ir.index import ZERO, Axis, Expr, axis, product
 from fuser.ir.layout import flatten
-from fuser.ir.mask import ALWAYS, Mask
+from fuser.ir.mask import ALWAYS, Mask, all_of, below
 from fuser.lower import combiners, loop_tree
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Builder
+from fuser.lower.bulk import copy_in_bulk
 from fuser.lower.collectives import Accumulator
 from fuser.lower.indexing import Indexer
 from fuser.lower.kernel_ir import Buffer, Scalar
 from fuser.lower.loop_tree import Tree
 from fuser.lower.phases import Launch
+from fuser.lower.tensor_cores import multiply
 from fuser.schedule.stage import BLOCKS, CLUSTER, THREADS, UNROLL, VECTOR, Stage, Use
 
 MAX_LOCAL_BYTES = 1 << 16
@@ -76,7 +78,11 @@ class Emitter:
 
     def _tree(self, tree: Tree, depth: int) -> None:
         stage, loop = tree.stages[0], tree.axis
-        if loop is None:
+        if loop is None and stage.instruction:
+            multiply(self.b, self.indexer, stage, self.buffers)
+        elif loop is None and stage.in_bulk:
+            copy_in_bulk(self.b, self.indexer, stage, self.buffers[stage][0])
+        elif loop is None:
             self._stage(stage, self._bind_lookups(stage))
         elif stage.bindings.get(loop) == VECTOR and loop == stage.serial[-1]:
             uniform = not any(self.indexer.varies(check, loop) for check in self._checks(stage).values())
@@ -100,6 +106,7 @@ class Emitter:
         for part, dtype in enumerate(stage.dtypes):
             name = stage.name + (f"_part{part}" if len(stage.dtypes) > 1 else "")
             buffer = self.b.declare(name, dtype, stage.memory, size)
+            buffer.slots = stage.slots
             buffer.contended = self.indexer.is_contended(stage, self._consumers[stage])
             buffer.alignment = VECTOR_BYTES if stage.memory == "global" else dtype.itemsize
             self.buffers[stage].append(buffer)
@@ -186,7 +193,7 @@ class Emitter:
                 self._scan(stage, value.kind, operands[0], guard)
                 return
             case fusion.Load():
-                mask = guard & value.mask.substitute(here)
+                mask = guard & value.mask.substitute(here) & self._sole_reader(stage)
                 results = [b.read(self._argument(value.argument), value.index.substitute(here), mask)]
             case fusion.Index():
                 results = [b.index(value.index.substitute(here), value.dtype)]
@@ -201,6 +208,21 @@ class Emitter:
         place, mask = self.indexer.own_place(stage)
         for buffer, result in zip(self.buffers[stage], results):
             b.write(buffer, place, result, mask)
+
+    def _sole_reader(self, load: Stage) -> Mask:
+        """One element that is updated in place beside larger work is read only by the thread that writes it."""
+        if load.axes:
+            return ALWAYS
+        reached = {load}
+        for stage in self.flow.stages:
+            if not reached.isdisjoint(stage.producers):
+                reached.add(stage)
+        stores = [s for s in reached if s.is_store and load in self.flow.overwritten_by(s)]
+        if not stores or any(s.axes or s in self.launch.late for s in reached):
+            return ALWAYS
+        return all_of(
+            below(d.expr, 1) for d in self.indexer.idle_dimensions(load, tuple(self.launch.dimensions))
+        )
 
     def _checked(self, index: Scalar, check: fusion.Check, mask: Mask) -> Scalar:
         b = self.b

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fuser.errors import ScheduleError
 from fuser.ir.fusion import Check, Condition, Index, Load
@@ -39,7 +39,7 @@ class Storage:
         if skew and len(indices) > 1:
             indices = [
                 *indices[:-1],
-                (indices[-1] + indices[-2] // skew * skew) % self.layout.axes[-1].extent,
+                (indices[-1] + indices[-2] // self.layout.period * skew) % self.layout.axes[-1].extent,
             ]
         return flatten([*(slab.expr for slab in self.slabs), *indices], self.shape)
 
@@ -49,12 +49,14 @@ class Indexer:
         self.flow = flow
         self._launch = {stage: launch for launch in launches for stage in launch.stages}
         self._walks: dict[tuple, tuple[Walk, Mask]] = {}
+        self._pinned: dict[Stage, dict[Axis, Expr]] = {}
         self._storage: dict[Stage, Storage] = {}
         self._varies: dict[tuple[Stage, Axis], bool] = {}
 
     def _walked(self, stage: Stage) -> tuple[Walk, Mask]:
         dimensions = self._launch[stage].dimensions
         loops = {loop: dimensions.get(stage.bindings.get(loop, ""), loop).expr for loop in stage.loops}
+        loops |= self._pinned.get(stage, {})
         key = tuple(loops.items())
         if key not in self._walks:
             walk = self.flow.axes.walk(loops)
@@ -132,6 +134,14 @@ class Indexer:
             return offset, ALWAYS
         guards = [mask for a, mask in walk.guards.items() if self.flow.axes.descends(a, storage.layout.axes)]
         return offset, all_of(guards) & self.sole_writer(stage)
+
+    def inside_instruction(self, stage: Stage, coordinates: dict[Axis, Expr]) -> Stage:
+        """A stand-in for a tensorized stage, which is at these coordinates of its instruction's tile."""
+        assert stage.instruction
+        own = (stage.instruction.lane, *stage.instruction.inner)
+        twin = replace(stage, loops=[loop for loop in stage.loops if loop not in own])
+        self._launch[twin], self._pinned[twin] = self._launch[stage], coordinates
+        return twin
 
     def place_for(self, producer: Stage, consumer: Stage) -> tuple[Expr, Mask]:
         """Where the consumer finds the producer's element, and whether that is within the buffer."""

@@ -73,7 +73,9 @@ class Kernel:
 
     def launched(self, dimension: str) -> Expr:
         """The extent, with a producer's threads."""
-        return self.extent(dimension) + (dimension == "thread.y" and any(isinstance(s, Producer) for s in self.body))
+        return self.extent(dimension) + (
+            dimension == "thread.y" and any(isinstance(s, Producer) for s in self.body)
+        )
 
 
 @dataclass(frozen=True)
@@ -231,6 +233,14 @@ class If(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Prefetch(Statement):
+    """A hint that an element for each thread, from `index` on, is needed soon. It may be out of bounds."""
+
+    buffer: Buffer
+    index: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Break(Statement):
     """Leaves the innermost loop."""
 
@@ -254,7 +264,9 @@ class HandOver(Statement):
 def reads_of(statement: Statement) -> list[Buffer]:
     """The buffers that a statement reads, those of nested statements included."""
     nodes = list(walk(statement))
-    return [n.buffer for n in nodes if isinstance(n, Read) or (isinstance(n, Address) and not n.writes)] + [n.source for n in nodes if isinstance(n, Copy)]
+    return [n.buffer for n in nodes if isinstance(n, Read) or (isinstance(n, Address) and not n.writes)] + [
+        n.source for n in nodes if isinstance(n, Copy)
+    ]
 
 
 def writes_of(statement: Statement) -> list[Buffer]:

@@ -32,7 +32,7 @@ def collect_parameters(b: Builder) -> None:
     used = {}
     for node in ir.walk(*kernel.body):
         used.update({p: None for p in node.parts().values() if isinstance(p, ir.Buffer)})
-    external = [buffer for buffer in used if buffer.memory in ("global", "parameter")]
+    external = [buffer for buffer in used if buffer.memory in ("global", "parameter", "tensor map")]
     kernel.buffers = sorted(external, key=lambda x: (0, *x.argument.rank) if x.argument else (1,))
     declared = [node.buffer for node in ir.walk(*kernel.body) if isinstance(node, ir.Declare)]
     kernel.scratch = [buffer for buffer in kernel.buffers if buffer.zeroed or buffer in declared]

@@ -15,10 +15,11 @@ from fuser.lower.emit import Emitter
 from fuser.lower.indexing import Indexer
 from fuser.lower.kernel_ir import Buffer, Kernel
 from fuser.lower.parameters import collect_parameters
+from fuser.lower.pipeline import pipeline
+from fuser.lower.prefetch import prefetch
 from fuser.lower.steady_state import split_steady_state
 from fuser.lower.task_memory import plan_task_memory
 from fuser.lower.transposes import transpose_in_registers
-from fuser.lower.pipeline import pipeline
 from fuser.lower.vectorize import vectorize
 from fuser.lower.verify import verify_structure
 from fuser.lower.workspace import plan_workspace
@@ -39,6 +40,7 @@ GPU_PASSES: tuple[Pass, ...] = (
 
 CPU_PASSES: tuple[Pass, ...] = (
     transpose_in_registers,  # first, while each square is still one loop around one statement
+    prefetch,
     split_steady_state,
     plan_task_memory,
     collect_parameters,

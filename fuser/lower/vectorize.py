@@ -9,6 +9,7 @@ from fuser.ir.mask import ALWAYS, NEVER, Mask, all_of
 from fuser.ir.vectors import run_length
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Body, Builder
+from fuser.lower.fragments import compute_pair, load_matrices
 from fuser.lower.kernel_ir import Buffer, Statement
 
 
@@ -16,6 +17,8 @@ def vectorize(b: Builder) -> None:
     def rule(loop: Statement) -> Body | None:
         if not isinstance(loop, ir.Loop) or not loop.kind.endswith("vector"):
             return None
+        if special := load_matrices(b, loop) or compute_pair(b, loop):
+            return special
         writes = [s for s in loop.body if isinstance(s, ir.Write) and not s.atomic_add]
         if len(writes) == len(loop.body):
             return b.collect(lambda: [_widen(b, loop, write) for write in writes])

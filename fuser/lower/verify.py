@@ -28,7 +28,7 @@ def verify_structure(b: Builder) -> None:
 
 
 def verify_limits(kernel: Kernel, sizes: Mapping[Variable, int], gpu: Gpu) -> None:
-    extents = {name: kernel.extent(name).evaluate(sizes) for name in kernel.dimensions}
+    extents = {name: kernel.launched(name).evaluate(sizes) for name in kernel.dimensions}
     limits = dict(zip((*THREADS, *BLOCKS), (*MAX_BLOCK, *MAX_GRID)))
     limits[CLUSTER] = gpu.max_cluster
     for name, limit in limits.items():

@@ -20,7 +20,12 @@ def plan_workspace(b: Builder) -> None:
     kernel.shared = [n.buffer for n in nodes if isinstance(n, ir.Declare) and n.buffer.memory == "shared"]
     if not kernel.shared:
         return
-    lives = _Lives(kernel.body, {n.buffer for n in nodes if isinstance(n, ir.Read) and n.peer is not None})
+    # Peers read at their own pace, and the bytes of an mbarrier aren't ordinary memory.
+    lasting = {n.buffer for n in nodes if isinstance(n, ir.Read) and n.peer is not None}
+    lasting |= {
+        x for n in nodes if isinstance(n, ir.Intrinsic) and n.name == "init_mbarrier" for x in ir.writes_of(n)
+    }
+    lives = _Lives(kernel.body, lasting)
     placed: list[Buffer] = []
     for buffer in sorted(kernel.shared, key=lambda buffer: -buffer.alignment):
         rivals = [other for other in placed if lives.overlap(buffer, other)]
@@ -46,7 +51,7 @@ def _aligned(offset: Expr, alignment: int) -> Expr:
 class _Lives:
     """From a buffer's first use to its last, counted in statements of the body that declares it."""
 
-    def __init__(self, body: Body, read_by_peers: set[Buffer]) -> None:
+    def __init__(self, body: Body, lasting: set[Buffer]) -> None:
         self._needed = Hazards(lambda a, b: False)
         self._needed.solve(body)
         self._clock = 0
@@ -54,7 +59,7 @@ class _Lives:
         self._spans: dict[Buffer, list[float]] = {}
         self._visit(body)
         for buffer, span in self._spans.items():
-            if buffer in read_by_peers:
+            if buffer in lasting:
                 span[1] = float("inf")
             elif (
                 buffer.nbytes.high <= SMALL_BYTES

@@ -121,7 +121,13 @@ class _Nvrtc:
         self.settings: tuple = (self.flags, nvrtc.version())
 
     def compile(self, source: Source) -> Binary:
-        return nvrtc.compile_source(source, self.flags)
+        # wgmma exists on Hopper alone, and has an architecture of its own.
+        flags = (
+            [flag.replace("sm_90", "sm_90a") for flag in self.flags]
+            if "wgmma." in source.text
+            else self.flags
+        )
+        return nvrtc.compile_source(source, flags)
 
     def dump(self, source: Source, result: Binary | Exception) -> None:
         if isinstance(result, Exception):

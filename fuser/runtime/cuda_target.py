@@ -16,8 +16,15 @@ from fuser.gpu import KIB
 from fuser.options import Options
 from fuser.runtime import driver, nvrtc
 from fuser.runtime.binaries import compile_sources
-from fuser.runtime.launch import MAX_PARAMETERS, PORTABLE_CLUSTER, check_limits, watched, zeroed_positions
-from fuser.runtime.target import Binary, Launch, LaunchSpec, Pointer, Scalar, Source
+from fuser.runtime.launch import (
+    MAX_PARAMETERS,
+    PORTABLE_CLUSTER,
+    all_arguments,
+    check_limits,
+    watched,
+    zeroed_positions,
+)
+from fuser.runtime.target import Binary, Launch, LaunchSpec, MappedTensor, Pointer, Scalar, Source
 from fuser.runtime.torch_internals import current_stream
 
 DEFAULT_SHARED_BYTES = 48 * KIB  # static and dynamic together; a kernel must opt in to more
@@ -64,6 +71,7 @@ class CudaTarget:
         index, device, context = self.index, self.device, int(self.device.context)
         current_context = driver.api().cuCtxGetCurrent
         zeroed, empty = zeroed_positions(spec), 0 in spec.grid
+        maps = any(isinstance(item, MappedTensor) for item in spec.parameters)
         pack = _packer(spec.parameters)
         launch_kernel = _launcher(function, spec)
 
@@ -81,6 +89,8 @@ class CudaTarget:
             if not empty:
                 slots, table = _thread.arguments
                 pack(slots, *args)
+                if maps:  # the descriptors must live until the launch has copied them
+                    table, _descriptors = _with_tensor_maps(spec, args)
                 [status] = launch_kernel(stream, table, 0)
                 if status:
                     raise driver.failure(f"Launching {name}", status)
@@ -113,6 +123,36 @@ class _ArgumentBuffer(threading.local):
 
 
 _thread = _ArgumentBuffer()
+
+
+def _with_tensor_maps(spec: LaunchSpec, args: Sequence[Any]) -> tuple[int, list[Any]]:
+    """A table of arguments in which mapped tensors are descriptors, and what owns the memory of both."""
+    count = len(spec.parameters)
+    owners: list[Any] = [table := (ctypes.c_void_p * count)(*_thread.table[:count])]
+    for position, (item, tensor) in enumerate(zip(spec.parameters, all_arguments(spec, args))):
+        if isinstance(item, MappedTensor):
+            owners.append(_tensor_map(item, tensor.data_ptr() + item.offset))
+            table[position] = owners[-1].getPtr()
+    return ctypes.addressof(table), owners
+
+
+@functools.lru_cache(maxsize=1024)  # torch's allocator hands out the same addresses again and again
+def _tensor_map(item: MappedTensor, address: int) -> Any:
+    api = driver.api()
+    return driver.call(
+        "cuTensorMapEncodeTiled",
+        api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        len(item.sizes),
+        address,
+        [api.cuuint64_t(size) for size in item.sizes],
+        [api.cuuint64_t(stride) for stride in item.strides],
+        [api.cuuint32_t(size) for size in item.box],
+        [api.cuuint32_t(1) for _ in item.box],
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
 
 
 def _packer(parameters: Sequence[Pointer | Scalar]) -> Callable[..., None]:

@@ -18,7 +18,7 @@ from fuser.lower.kernel_ir import Buffer, HostValue, Kernel
 from fuser.lower.passes import lower
 from fuser.lower.verify import verify_limits
 from fuser.options import Options
-from fuser.runtime.target import GpuTarget, LaunchSpec, Pointer, Scalar, Source, Target
+from fuser.runtime.target import GpuTarget, LaunchSpec, MappedTensor, Pointer, Scalar, Source, Target
 from fuser.schedule import cuda
 from fuser.schedule.problem import Heuristic, Problem
 from fuser.schedule.schedule import Schedule
@@ -68,7 +68,7 @@ class CudaGenerator:
 
     def launch_spec(self, kernel: Kernel, sizes: Mapping[Variable, int]) -> LaunchSpec:
         verify_limits(kernel, sizes, self.target.gpu)
-        x, y, z, cluster, *block = (kernel.extent(d).evaluate(sizes) for d in (*BLOCKS, CLUSTER, *THREADS))
+        x, y, z, cluster, *block = (kernel.launched(d).evaluate(sizes) for d in (*BLOCKS, CLUSTER, *THREADS))
         shared_bytes = 0 if self.options.static_shared else kernel.shared_bytes.evaluate(sizes)
         grid = (x * cluster, y, z) if all(block) else (0, 0, 0)
         threads = (max(block[0], 1), max(block[1], 1), max(block[2], 1))
@@ -77,6 +77,12 @@ class CudaGenerator:
 
 def parameters(kernel: Kernel, sizes: Mapping[Variable, int]) -> tuple[Pointer | Scalar, ...]:
     def of_buffer(buffer: Buffer) -> Pointer | Scalar:
+        if tiled := buffer.tensor_map:
+            offset, *strides = (
+                e.evaluate(sizes) * buffer.dtype.itemsize for e in (tiled.offset, *tiled.strides)
+            )
+            extents = tuple(extent.evaluate(sizes) for extent in tiled.sizes)
+            return MappedTensor(offset=offset, sizes=extents, strides=tuple(strides), box=tiled.box)
         if buffer.memory == "parameter":
             return Scalar(_FORMATS[buffer.dtype])
         return Pointer(buffer.argument.fresh if buffer.argument else buffer in kernel.scratch, buffer.zeroed)

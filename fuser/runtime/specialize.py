@@ -31,7 +31,7 @@ class Specializer:
         self.sizes = _in_order({v for expr in fusion.expressions for v in expr.variables})
         self._widest = VECTOR_BYTES // min((access.dtype.itemsize for access in fusion.accesses), default=4)
         # Only strides, offsets and the lengths of runs decide whether vectors are aligned.
-        steps = {a.extent for a in fusion.axes if a.name != "row"}
+        steps = {a.extent for a in fusion.axes if a.name not in ("row", "batch", "m")}
         for access in fusion.accesses:
             steps.update(by_index(access.index).values(), _divisors(access.index))
         symbolic = [step for step in steps if step.is_size and step.value is None]

@@ -40,6 +40,19 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class MappedTensor(Pointer):
+    """A tensor of 16-bit elements that the kernel gets as a TMA descriptor, with the 128-byte swizzle.
+
+    Axes go from the innermost, which has no stride. The offset and the strides count bytes.
+    """
+
+    offset: int = 0
+    sizes: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    box: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Scalar:
     """A by-value parameter, in `struct`'s notation. With no `value`, each call brings one."""
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from fuser.errors import ScheduleError
-from fuser.ir.index import Axis
+from fuser.ir.index import Axis, product
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import BLOCKS, THREADS, Stage
 
 LOADS_IN_FLIGHT = 4
+KEPT_IN_FLIGHT = 32  # elements
 
 
 def _reduced_on(schedule: Schedule, stage: Stage, dimensions: tuple[str, ...]) -> dict[str, Axis]:
@@ -50,7 +51,8 @@ def finish_in_last_block(schedule: Schedule, stage: Stage) -> Stage:
         for dimension, like in threads.items():
             rest, own = schedule.split(user, rest, like.extent, names=("partial", "partial_thread"))
             schedule.parallelize(user, own, dimension)
-        loads = int(min(LOADS_IN_FLIGHT, rest.extent.high))
+        kept = product(loop.extent for loop in user.serial if loop != rest).high
+        loads = int(max(min(LOADS_IN_FLIGHT, rest.extent.high, KEPT_IN_FLIGHT // kept), 1))
         rest, batch = schedule.split(user, rest, loads, names=("batch", "load"))
         schedule.unroll(user, batch)
         schedule.reorder(user, rest, batch, *(loop for loop in user.loops if loop not in (rest, batch)))

@@ -48,7 +48,8 @@ class Traits:
         self.fusion = fusion
         self.reduced = {a for value in fusion.values if isinstance(value, Reduction) for a in value.over}
         self.scanned = {value.along for value in fusion.values if isinstance(value, Running)}
-        count = 2 if self.reduced or self.scanned else 1
+        self.dot = next((v for v in fusion.values if isinstance(v, Reduction) and v.kind == "dot"), None)
+        count = 4 if self.dot else 2 if self.reduced or self.scanned else 1
         self.main, self.sides = fusion.axes[:count], fusion.axes[count:]
         loaded = {access.argument for access in fusion.accesses if isinstance(access, Load)}
         self.works_in_place = any(store.argument in loaded for store in fusion.stores)

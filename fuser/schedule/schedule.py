@@ -13,6 +13,7 @@ from fuser.ir.index import ZERO, Axis, Expr, IntLike, as_expr
 from fuser.schedule import placement
 from fuser.schedule.dataflow import Dataflow
 from fuser.schedule.stage import MEMORIES, PARALLEL, UNROLL, VECTOR, Layout, Nest, Stage, Use
+from fuser.schedule.tensor_cores import tensorize
 
 AxisRef = Axis | str | int  # an axis, its name, or its position among a stage's loops
 P = ParamSpec("P")
@@ -165,7 +166,7 @@ class Schedule:
             raise ScheduleError(f"can't vectorize axis {loop} of {nest}: it isn't the innermost serial loop")
         self._check_unshared(nest, loop, "vectorize")
         if isinstance(nest, Stage):
-            if not nest.moves_data:
+            if not nest.moves_data and not nest.computes_in_pairs:
                 raise ScheduleError(
                     f"can't vectorize axis {loop}: {nest} is no load, store or cache. Unroll it"
                 )
@@ -236,7 +237,7 @@ class Schedule:
         stage.loops = [loop for loop in stage.loops if loop not in factored]
         stage.bindings = {loop: kind for loop, kind in stage.bindings.items() if loop not in factored}
         stage.operands = [Use(partial, part) for part in range(len(stage.dtypes))]
-        stage.reduced, stage.merges = remaining, True
+        stage.reduced, stage.merges, stage.instruction = remaining, True, None
         return partial
 
     def _insert(self, like: Stage, before: Stage | None, suffix: str, **changes: Any) -> Stage:
@@ -253,7 +254,13 @@ class Schedule:
         bindings = {loop: kind for loop, kind in stage.bindings.items() if loop in loops}
         plain = {"value": None, "reduced": (), "merges": False, "layout": None, "needs_vectors": False}
         copy = self._insert(stage, before, memory, loops=loops, bindings=bindings, operands=operands, **plain)
-        copy.memory, copy.ends_launch = _checked(memory), False
+        copy.memory, copy.ends_launch, copy.instruction, copy.slots, copy.in_bulk = (
+            _checked(memory),
+            False,
+            None,
+            1,
+            False,
+        )
         return copy
 
     @primitive
@@ -300,18 +307,38 @@ class Schedule:
         stage.memory = _checked(memory)
 
     @primitive
-    def set_layout(self, stage: Stage, *axes: Axis | str, padding: int = 0, skew: int = 0) -> None:
+    def set_layout(
+        self, stage: Stage, *axes: Axis | str, padding: int = 0, skew: int = 0, period: int = 1
+    ) -> None:
         """Lay a shared buffer out by these axes: its loops, or axes that its loops were made from.
 
-        Against bank conflicts, `padding` lengthens each row, and `skew` rotates every `skew` rows further.
+        Against bank conflicts, `padding` lengthens each row, and every `period` rows rotate by `skew` more.
         """
         known = self.flow.axes.by_name
         found = [known.get(ref) if isinstance(ref, str) else ref for ref in axes]
-        if stage.memory != "shared" or not axes or None in found or min(padding, skew) < 0:
+        if stage.memory != "shared" or not axes or None in found or min(padding, skew, period - 1) < 0:
             raise ScheduleError(
                 f"a layout of {stage} needs shared memory, known axes and no negative amounts"
             )
-        stage.layout = Layout(tuple(a for a in found if a), padding, skew)
+        stage.layout = Layout(tuple(a for a in found if a), padding, skew, period)
+
+    @primitive
+    def pipeline(self, stage: Stage, slots: int, *, bulk: bool = False) -> None:
+        """Load into a circular shared buffer, `slots - 1` iterations ahead in the loop that it is computed at.
+
+        With `bulk`, a warpgroup of its own fills the slots by TMA: a box is the stage's two innermost loops.
+        """
+        if not stage.is_load or stage.operands or stage.memory != "shared" or slots < 2:
+            raise ScheduleError(
+                f"a pipeline needs a plain load into shared memory and at least 2 slots, unlike {stage}"
+            )
+        stage.slots, stage.in_bulk = slots, bulk
+
+    @primitive
+    def tensorize(self, stage: Stage, m: AxisRef, n: AxisRef, k: AxisRef) -> Axis:
+        """Hand three loops of a dot to a tensor-core instruction. Returns the axis that it binds to thread.x."""
+        loops = [self._free_axis(stage, ref, "tensorize") for ref in (m, n, k)]
+        return tensorize(self.flow, stage, *loops)
 
     @primitive
     def end_launch(self, stage: Stage) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fuser.ir.fusion import Constant, Load, Reduction, Running, Store, Value
+from fuser.ir.fusion import Apply, Constant, Load, Reduction, Running, Store, Value
 from fuser.ir.index import Axis
 
 THREADS = ("thread.x", "thread.y", "thread.z")
@@ -45,11 +45,30 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A buffer's dimensions. Its rows are `padding` longer, and every `skew` rows rotate by `skew` more."""
+    """A buffer's dimensions. Its rows are `padding` longer, and every `period` rows rotate by `skew` more."""
 
     axes: tuple[Axis, ...]
     padding: int = 0
     skew: int = 0
+    period: int = 1
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """The tile that one tensor-core instruction multiplies, and the loops that its result is spread over.
+
+    `inner` are the serial ones, which the instruction performs itself.
+    """
+
+    m: Axis
+    n: Axis
+    k: Axis
+    lane: Axis
+    inner: tuple[Axis, ...]
+
+    @property
+    def is_warpgroup(self) -> bool:
+        return self.m.extent.value == 64
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -67,6 +86,9 @@ class Stage(Nest):
     layout: Layout | None = None
     needs_vectors: bool = False
     ends_launch: bool = False
+    instruction: Instruction | None = None
+    slots: int = 1  # more than one makes its buffer circular, and fills it ahead of its consumers
+    in_bulk: bool = False  # its two innermost loops are one copy by the tensor memory accelerator
 
     @property
     def producers(self) -> list[Stage]:
@@ -92,6 +114,11 @@ class Stage(Nest):
     @property
     def is_scan(self) -> bool:
         return isinstance(self.value, Running)
+
+    @property
+    def computes_in_pairs(self) -> bool:
+        """Arithmetic on 16-bit floats as they are, which takes two to a register."""
+        return isinstance(self.value, Apply) and self.value.op.startswith("narrow_")
 
     @property
     def moves_data(self) -> bool:

@@ -1,7 +1,7 @@
 """Groups of units that share a kernel, and the test of whether two can become one.
 
 A group loops over one flat axis, or if it reduces, over two: `row`, and `col`, which is inner in memory.
-Every member's indices are expressions in those axes.
+A matrix product has four: `batch`, `m`, `n` and `k`. Every member's indices are expressions in those axes.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from fuser.ir.graph import Input, Scan
+from fuser.ir.graph import Input, Scan, is_dot
 from fuser.ir.index import ONE, Axis, Expr, Variable, axis, product
 from fuser.ir.layout import Indices, at, dense_strides, offset_of, substitute_all, unflatten
 from fuser.ir.program import Sizes
@@ -72,6 +72,9 @@ def group_of(unit: Unit, hints: Sizes, bases: dict[Input, Input]) -> Group:
     runs = {"i": kept} if not reduced else dict(zip(("row", "col"), (kept, reduced)))
     if reduced and order[-1] not in reduced:
         runs = {"row": reduced, "col": kept}
+    if unit.accumulates and is_dot(unit.tensors[0]):
+        *batch, m, n, _ = range(len(unit.shape))
+        runs = {"batch": batch, "m": [m], "n": [n], "k": reduced}
     axes, over = [], None
     indices = [axis("", 1).expr] * len(unit.shape)
     for name, dims in runs.items():
@@ -140,6 +143,13 @@ class Merger:
         if group.is_pointwise:
             one_each = all(placement.axes == group.axes[0].expr.axes for placement in group.members.values())
             return None if one_each else "their sizes differ"
+        if any(unit.accumulates and is_dot(unit.tensors[0]) for unit in group.members):
+            first, *rest = sorted(group.members.values(), key=lambda placement: not placement.over)
+            result = first.axes - {first.over}
+            is_epilogue = (
+                first.over and len(group.axes) == 4 and all(p.axes == result and not p.over for p in rest)
+            )
+            return None if is_epilogue else "a matrix product takes only pointwise work on its result"
         reduced_before: dict[Input, frozenset[Axis]] = {}
         reduced, scanned, needed_again = set(), set(), set()
         for unit, placement in group.members.items():

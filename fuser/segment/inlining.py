@@ -10,7 +10,19 @@ from dataclasses import dataclass, field
 
 from fuser.ir import ops
 from fuser.ir.dag import consumers_of
-from fuser.ir.graph import Full, Gather, Input, Iota, Pointwise, Reduce, Relayout, Scan, Scatter, Tensor
+from fuser.ir.graph import (
+    Full,
+    Gather,
+    Input,
+    Iota,
+    Pointwise,
+    Reduce,
+    Relayout,
+    Scan,
+    Scatter,
+    Tensor,
+    is_dot,
+)
 from fuser.ir.program import Sizes
 
 MAX_DEPTH = 60  # inlining recurses
@@ -124,4 +136,12 @@ class Inlining:
         # The kernel of a reduction finishes its statistics for free.
         if any(isinstance(leaf, Reduce) and leaf.numel == tensor.numel for leaf in cost.reads):
             return True
+        # Writing out what a product decodes from fewer bytes would cost more than decoding it again.
+        sink = self._sink[tensor]
+        if (
+            sink
+            and is_dot(sink)
+            and sum(cost.reads.values()) < 0.6 * self.numel[tensor] * sink.operands[0].dtype.itemsize
+        ):
+            return False
         return cost.work > MAX_BROADCAST_WORK and self._widest_read[tensor] >= LARGE

@@ -166,7 +166,7 @@ def test_chain_matches_eager(seed):
     )
     chain = random_chain(rng, x)
     # Tracing without Dynamo takes a third of the time, and gives the same ATen graph.
-    module = make_fx(chain, decompositions(), tracing_mode="symbolic" if seed % 3 == 0 else "fake")(x)
+    module = make_fx(chain, decompositions(False), tracing_mode="symbolic" if seed % 3 == 0 else "fake")(x)
     options = resolve_options()
     with fuser.profile() as profile:
         got = CompiledGraph(module, "forward", generators_for(options), options)([x])

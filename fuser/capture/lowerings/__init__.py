@@ -5,6 +5,7 @@ from fuser.capture.lowerings import (  # noqa: F401
     creation,
     indexing,
     losses,
+    matmul,
     normalization,
     pointwise,
     pooling,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuser.gpu import Gpu
 from fuser.ir.summary import Summary
-from fuser.schedule.cuda import both_ways, columns, persistent, pointwise, rows, scan, transpose
+from fuser.schedule.cuda import both_ways, columns, matmul, persistent, pointwise, rows, scan, transpose
 from fuser.schedule.problem import Heuristic, Problem
 
 MAX_NORMALIZED_ROW = 1 << 18  # beyond this, two kernels move the same bytes on more blocks
@@ -29,6 +29,8 @@ def refusal(summary: Summary, gpu: Gpu) -> str | None:
 
 def choose(problem: Problem, gpu: Gpu) -> Heuristic:
     traits = problem.traits
+    if traits.dot:
+        return matmul.choose(problem, gpu)
     if traits.scanned:
         return scan.choose(problem)
     if not traits.reduced:

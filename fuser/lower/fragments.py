@@ -1,0 +1,71 @@
+"""Vector loops that one special instruction can do: `ldmatrix`, and arithmetic on pairs of 16-bit floats."""
+
+from __future__ import annotations
+
+import torch
+
+from fuser.gpu import VECTOR_BYTES, WARP
+from fuser.ir.index import ONE, ZERO, Expr, axis, divides
+from fuser.ir.mask import ALWAYS
+from fuser.ir.ops import dtype_name
+from fuser.lower import kernel_ir as ir
+from fuser.lower.builder import Body, Builder
+
+
+def _only_write(loop: ir.Loop) -> ir.Write | None:
+    write = loop.body[0]
+    is_plain = isinstance(write, ir.Write) and write.buffer.memory == "local" and write.mask == ALWAYS
+    return write if len(loop.body) == 1 and isinstance(write, ir.Write) and is_plain else None
+
+
+def load_matrices(b: Builder, loop: ir.Loop) -> Body | None:
+    """A warp reads 8 x 8 matrices from shared memory, thread `4 * row + quad` getting a pair from each."""
+    write, lane, thread = _only_write(loop), loop.axis, b.kernel.dimensions["thread.x"]
+    read = write.value if write else None
+    if not write or not isinstance(read, ir.Read) or read.buffer.memory != "shared" or read.mask != ALWAYS:
+        return None
+    start = write.index - lane.expr
+    if read.dtype.itemsize != 2 or thread.extent.value != WARP or lane.extent.value not in (2, 4, 8):
+        return None
+    if lane in start.axes or not divides(2, start):
+        return None
+    matrix, row, col = axis("matrix", lane.extent // 2), axis("matrix_row", 8), axis("matrix_col", 8)
+    for is_transposed in (False, True):
+        held, paired = (col.expr, row.expr) if is_transposed else (row.expr, col.expr)
+        element = read.index.substitute({thread: held * 4 + paired // 2, lane: matrix.expr * 2 + paired % 2})
+        first: Expr = element - col.expr
+        if col not in first.axes and divides(8, first):
+            read.buffer.alignment, write.buffer.alignment = (
+                max(read.buffer.alignment, VECTOR_BYTES),
+                VECTOR_BYTES,
+            )
+            source = first.substitute({row: thread.expr % 8, matrix: thread.expr // 8 % matrix.extent})
+            args = (b.address(write.buffer, start, writes=True), b.address(read.buffer, source))
+            return (
+                b.make(ir.Intrinsic, "load_matrices", args, (matrix.extent.constant, int(is_transposed))),
+            )
+    return None
+
+
+def compute_pair(b: Builder, loop: ir.Loop) -> Body | None:
+    write, lane = _only_write(loop), loop.axis
+    call = write.value if write else None
+    if (
+        not write
+        or not isinstance(call, ir.Call)
+        or not call.op.startswith("narrow_")
+        or lane.extent.value != 2
+    ):
+        return None
+
+    def emit() -> None:
+        halves = [[b.substituted(arg, {lane: k}) for k in (ZERO, ONE)] for arg in call.args]
+        pairs = [b.call("pack_pair", *both, dtype=torch.int32) for both in halves]
+        result = b.let(
+            "pair", b.call(f"pair_{call.op.removeprefix('narrow_')}_{dtype_name(call.dtype)}", *pairs)
+        )
+        for k in (ZERO, ONE):
+            half = b.call("half_of_pair", result, k.constant, dtype=call.dtype)
+            b.write(write.buffer, write.index.substitute({lane: k}), half)
+
+    return b.collect(emit)

@@ -1,0 +1,123 @@
+"""Emits the tensor-core instruction of a tensorized dot.
+
+Operands are found by ordinary indexing, at the coordinates that the instruction assigns to each thread.
+A schedule that leaves an element in another thread's registers is refused like any other.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from fuser.errors import ScheduleError
+from fuser.ir.fusion import Constant
+from fuser.ir.index import ONE, ZERO, Axis, Expr, as_expr
+from fuser.ir.mask import ALWAYS, all_of
+from fuser.ir.ops import dtype_name
+from fuser.lower.builder import Builder
+from fuser.lower.indexing import Indexer
+from fuser.lower.kernel_ir import Buffer, Scalar
+from fuser.schedule.stage import Stage, Use
+
+SWIZZLE_ROW = 64  # elements: the 128 bytes that TMA and wgmma swizzle within
+
+
+def multiply(b: Builder, indexer: Indexer, stage: Stage, buffers: dict[Stage, list[Buffer]]) -> None:
+    tile = stage.instruction
+    assert tile
+    if b.kernel.extent("thread.x") != tile.lane.extent or stage.serial[-len(tile.inner) :] != list(
+        tile.inner
+    ):
+        raise ScheduleError(
+            f"{stage} needs exactly {tile.lane.extent} threads along x, and axes {tile.inner} innermost"
+        )
+    start = indexer.own_place(stage)[0].substitute(dict.fromkeys(tile.inner, ZERO))
+    total = b.address(buffers[stage][0], start, writes=True)
+    sides = list(zip(stage.operands, (tile.m, tile.n)))
+    if tile.is_warpgroup:
+        tiles = [_shared_tile(b, indexer, stage, operand, side, buffers) for operand, side in sides]
+        name = f"wgmma_{dtype_name(tiles[0][0].dtype)}_{tile.n.extent}"
+        b.intrinsic(
+            name, total, *(address for address, _, _ in tiles), constants=(*tiles[0][1:], *tiles[1][1:])
+        )
+    else:
+        registers = [
+            word for operand, side in sides for word in _fragment(b, indexer, stage, operand, side, buffers)
+        ]
+        b.intrinsic(f"mma_{dtype_name(stage.value.operands[0].dtype)}", total, *registers)  # type: ignore[union-attr]
+
+
+def _at(indexer: Indexer, stage: Stage, side: Axis, position: Expr, depth: Expr) -> Stage:
+    assert stage.instruction
+    return indexer.inside_instruction(stage, {side: position, stage.instruction.k: depth})
+
+
+def _is_zero_past_the_end(stage: Stage) -> bool:
+    return stage.is_load or (stage.value is None and all(map(_is_zero_past_the_end, stage.producers)))
+
+
+def _fragment(
+    b: Builder,
+    indexer: Indexer,
+    stage: Stage,
+    operand: Use | Constant,
+    side: Axis,
+    buffers: dict[Stage, list[Buffer]],
+) -> list[Scalar]:
+    """The registers of one operand: thread `4 * row + quad` gives words `quad` and `quad + 4` of its rows."""
+    assert stage.instruction
+    thread, per_word = b.kernel.dimensions["thread.x"].expr, int(stage.instruction.k.extent.high) // 8
+
+    def element(row: Expr, depth: Expr) -> Scalar:
+        here = _at(indexer, stage, side, row, depth)
+        # The instruction can't be masked, so past the end of k both operands have to be zero.
+        inside = all_of(
+            mask for a, mask in indexer.walk(here).guards.items() if indexer.flow.reduces(stage, a)
+        )
+        if isinstance(operand, Constant):
+            return b.select(inside, b.literal(operand.value, operand.dtype), b.literal(0, operand.dtype))
+        index, held = indexer.place_for(operand.stage, here)
+        is_filled = _is_zero_past_the_end(operand.stage) and not set(operand.stage.axes).isdisjoint(
+            stage.reduced
+        )
+        return b.read(buffers[operand.stage][operand.part], index, held if is_filled else held & inside)
+
+    words = []
+    for word in (thread % 4, thread % 4 + 4):
+        for row in (thread // 4 + eight for eight in range(0, int(side.extent.high), 8)):
+            elements = [element(row, word * per_word + k) for k in range(per_word)]
+            words.append(b.call("pack_pair" if per_word == 2 else "to_tf32", *elements, dtype=torch.int32))
+    return words
+
+
+def _shared_tile(
+    b: Builder,
+    indexer: Indexer,
+    stage: Stage,
+    operand: Use | Constant,
+    side: Axis,
+    buffers: dict[Stage, list[Buffer]],
+) -> tuple[Scalar, int, int]:
+    """Where a wgmma operand starts, whether it is transposed, and if so the bytes between its 64-wide strips."""
+    if not isinstance(operand, Use) or not operand.stage.in_bulk:
+        raise ScheduleError(
+            f"with 64 rows on axis {stage.instruction.m}, the operands of {stage} must be bulk loads"
+        )  # type: ignore[union-attr]
+
+    def offset(position: Expr, depth: Expr) -> Expr:
+        index, held = indexer.place_for(operand.stage, _at(indexer, stage, side, position, depth))
+        assert held == ALWAYS
+        return index
+
+    start = offset(ZERO, ZERO)
+    steps = (offset(ONE, ZERO) - start, offset(ZERO, ONE) - start)
+    if set(steps) != {ONE, as_expr(SWIZZLE_ROW)}:
+        raise ScheduleError(
+            f"axis {side} and the depth must run along and across rows of 64 in {operand.stage}"
+        )
+    is_transposed = steps[0] == ONE
+    strip = (
+        offset(as_expr(SWIZZLE_ROW), ZERO) - start
+        if is_transposed and side.extent.high > SWIZZLE_ROW
+        else ONE * 8
+    )
+    return b.address(buffers[operand.stage][0], start), int(is_transposed), 2 * strip.constant
