@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 CACHE_LINE = 64
+USUAL_CACHE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Cpu:
     name: str
     features: frozenset[str]
     cores: int
+    cache_bytes: int = USUAL_CACHE_BYTES  # of the last level
 
     @property
     def has_masks(self) -> bool:
@@ -37,4 +40,13 @@ def host_cpu() -> Cpu:
         features = frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM can't list them on every system; the CPU's name then implies them
         features = frozenset()
-    return Cpu(binding.get_process_triple(), binding.get_host_cpu_name(), features, os.cpu_count() or 1)
+    name, cores = binding.get_host_cpu_name(), os.cpu_count() or 1
+    return Cpu(binding.get_process_triple(), name, features, cores, _cache_bytes())
+
+
+def _cache_bytes() -> int:
+    try:
+        files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return max(int(file.read_text().strip().removesuffix("K")) << 10 for file in files)
+    except (OSError, ValueError):
+        return USUAL_CACHE_BYTES

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from fuser.codegen.llvm_entry import Status, entry_point
+from fuser.codegen.llvm_entry import FOR_TASKS, Status, entry_point
 from fuser.codegen.llvm_memory import Access
 from fuser.codegen.llvm_scalars import cast, operation
 from fuser.codegen.llvm_values import UNROLLED, Code, Vector, element_of
-from fuser.cpu import Cpu
+from fuser.cpu import CACHE_LINE, Cpu
 from fuser.ir.index import ONE, ZERO, Atom, Binary, Expr, Variable, is_nonnegative, product, total
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
@@ -35,6 +35,11 @@ def print_llvm(kernel: Kernel, cpu: Cpu) -> tuple[str, str]:
     return name, "\n".join(
         [tasks, entry_point(name, printer.parameters), *printer.code.globals, unrolled, ""]
     )
+
+
+def footprint(kernel: Kernel) -> Expr:
+    """The bytes of all its tensors. Where they outgrow the cache, results won't be in it when they are read."""
+    return total(buffer.nbytes for buffer in kernel.buffers)
 
 
 def _varying(kernel: Kernel) -> set[Buffer | Variable]:
@@ -58,6 +63,8 @@ class _Printer:
         self.host = {value: variable for variable, value in kernel.scalars.items()}
         self.known: ChainMap[Any, Vector] = ChainMap()  # atoms, indices, and buffers that have one value
         self.pointers = {buffer: f"%buffer.{buffer.name}" for buffer in kernel.buffers}
+        outgrows_cache = footprint(kernel).high > cpu.cache_bytes
+        self.streamed = [x for x in kernel.buffers if outgrows_cache and x.argument and x.argument.fresh]
         self.loop_ends: list[str] = []
         self.task_end = self.code.name("task_end")
         self.parameters = [("ptr", self.pointers[buffer]) for buffer in kernel.buffers]
@@ -81,13 +88,17 @@ class _Printer:
             self._statements(self.kernel.body)
             code.add(f"br label {self.task_end}")
             code.start(self.task_end)
+        if self.streamed:
+            code.add("fence seq_cst")  # nothing else orders streamed stores
         code.add(f"ret i32 {Status.DONE}")
         # Scratch that other tasks write mustn't look private to the compiler.
         private = {self.pointers[x] for x in self.kernel.buffers if x.argument and x.memory == "global"}
         own = "".join(
             f",\n    {type} {'noalias ' * (name in private)}{name}" for type, name in self.parameters
         )
-        fixed = "ptr noalias %workspace, i64 %begin, i64 %end, i64 %tasks_along_x"
+        fixed = "ptr noalias %workspace, i64 %begin, i64 %end" + "".join(
+            f", i64 %{name}" for name in FOR_TASKS
+        )
         return f"define internal i32 @tasks({fixed}{own}) noinline nounwind {{\n{code}\n}}\n"
 
     @contextmanager
@@ -147,6 +158,12 @@ class _Printer:
                     lambda: self._statements(statement.body),
                     lambda: self._statements(statement.otherwise),
                 )
+            case ir.Prefetch(buffer=x):
+                for start in range(0, self.lanes, CACHE_LINE // x.dtype.itemsize):
+                    place = self._access(x, statement.index + start, ALWAYS).pointer
+                    code.call(
+                        "void", "llvm.prefetch.p0", f"ptr {place}", "i32 0", "i32 2", "i32 1"
+                    )  # into L2
             case ir.Break():
                 code.leave(f"br label {self.loop_ends[-1]}")
             case ir.HandOver():
@@ -189,7 +206,7 @@ class _Printer:
         )
         stride = rest.terms.get((self.lane,), 0)
         if rest == self.lane.expr * stride:
-            return Access(pointer, buffer.dtype, offsets, stride, active)
+            return Access(pointer, buffer.dtype, offsets, stride, active, may_stream=buffer in self.streamed)
         # Remainders wrap only now and then. Data and wide strides never make a run.
         may_run = rest.axes & self.varying == {self.lane} and 1 in rest.terms.values()
         wraps = any(isinstance(atom, Binary) for monomial in rest.terms for atom in monomial)

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 from string import Template
 
-HEADER = ("threads", "parallel", "thread_number", "tasks", "tasks_along_x", "workspace_bytes")
+FOR_TASKS = ("tasks_along_x", "streaming_bits")
+HEADER = ("threads", "parallel", "thread_number", "tasks", "workspace_bytes", *FOR_TASKS)
 CHUNKS = 16  # in each share
 
 
@@ -132,13 +133,13 @@ def _loads(slots: Sequence[tuple[str, str]], first: int) -> str:
 
 
 def entry_point(name: str, parameters: Sequence[tuple[str, str]]) -> str:
-    """For `i32 @tasks(ptr workspace, i64 begin, i64 end, i64 tasks_along_x, ...)`: types and names."""
-    own = [("i64", "%tasks_along_x")]
-    given = [("ptr", "%workspace"), ("i64", "%begin"), ("i64", "%end"), *own, *parameters]
+    """For `i32 @tasks(ptr workspace, i64 begin, i64 end, FOR_TASKS, parameters)`, given as types and names."""
+    own = [*(("i64", f"%{field}") for field in FOR_TASKS), *parameters]
+    given = [("ptr", "%workspace"), ("i64", "%begin"), ("i64", "%end"), *own]
     return _ENTRY.substitute(
         name=name,
         header=_loads([("i64", f"%{field}") for field in HEADER], 0),
-        parameters=_loads(own, HEADER.index("tasks_along_x")) + "\n" + _loads(parameters, len(HEADER)),
+        parameters=_loads(own, len(HEADER) - len(FOR_TASKS)),
         arguments=", ".join(map(" ".join, given)),
         chunks=CHUNKS,
         no_memory=int(Status.NO_MEMORY),

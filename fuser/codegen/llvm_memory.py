@@ -9,6 +9,7 @@ import torch
 
 from fuser.codegen.llvm_scalars import cast, operation
 from fuser.codegen.llvm_values import Vector
+from fuser.cpu import CACHE_LINE
 from fuser.ir import ops
 
 MAX_SHUFFLED_STRIDE = 4
@@ -19,7 +20,8 @@ class Access:
     """Elements at `offsets` from `pointer`, in the lanes that `mask` has, or in all.
 
     `stride` is the step from lane to lane, if that is a known constant. Otherwise offsets that `may_run` are
-    often adjacent, which is worth a test at run time.
+    often adjacent, which is worth a test at run time. A store that `may_stream` goes past the caches if its
+    address has none of the launch's `streaming_bits`, which spares reading the lines that it fills.
     """
 
     pointer: str
@@ -28,6 +30,7 @@ class Access:
     stride: int | None
     mask: Vector | None
     may_run: bool = False
+    may_stream: bool = False
 
     @property
     def _zeros(self) -> Vector:
@@ -148,7 +151,16 @@ class Access:
             self._store_some(value)
 
     def _store_whole(self, value: Vector) -> None:
-        value.code.add(f"store {value}, ptr {self.pointer}, align {self.dtype.itemsize}")
+        code, store = value.code, f"store {value}, ptr {self.pointer}"
+        if not self.may_stream or value.lanes * self.dtype.itemsize < CACHE_LINE:
+            code.add(f"{store}, align {self.dtype.itemsize}")
+            return
+        excess = code.let(f"and i64 {code.let(f'ptrtoint ptr {self.pointer} to i64')}, %streaming_bits")
+        code.branch(
+            code.let(f"icmp eq i64 {excess}, 0"),
+            lambda: code.add(f"{store}, align {CACHE_LINE}, !nontemporal !{{i32 1}}"),
+            lambda: code.add(f"{store}, align {self.dtype.itemsize}"),
+        )
 
     def _store_some(self, value: Vector) -> None:
         name, address = self._masked("store", "scatter")

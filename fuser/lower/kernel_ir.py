@@ -134,12 +134,11 @@ class Test(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Read(Scalar):
-    """Zero where the mask fails. With a `peer`, from the shared memory of that block of the cluster."""
+    """Zero where the mask fails."""
 
     buffer: Buffer
     index: Expr
     mask: Mask
-    peer: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)

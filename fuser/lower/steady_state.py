@@ -57,10 +57,14 @@ def _versions(b: Builder, loop: ir.Loop) -> Body:
     if not has_steady_state:
         return rest
 
-    def unguarded(mask: Mask) -> Mask:
-        return Mask(tuple(bound for bound in mask.bounds if bound not in usual))
+    def unguarded(node: ir.Node) -> ir.Node | None:
+        if isinstance(node, ir.Read | ir.Write | ir.Test):
+            return b.changed(
+                node, mask=Mask(tuple(bound for bound in node.mask.bounds if bound not in usual))
+            )
+        return None
 
-    steady = tuple(b.map_indices(statement, lambda index: index, unguarded) for statement in loop.body)
+    steady = tuple(b.replace_nodes(statement, unguarded) for statement in loop.body)
     return (b.make(ir.If, nonnegative(*usual).substitute(last), steady, rest),)
 
 

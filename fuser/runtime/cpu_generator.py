@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from fuser.codegen.listing import listing
-from fuser.codegen.llvm import print_llvm
+from fuser.codegen.llvm import footprint, print_llvm
 from fuser.cpu import Cpu, host_cpu
 from fuser.debug.dump import dump
 from fuser.debug.trace import scope
@@ -24,6 +24,7 @@ from fuser.schedule.problem import Heuristic, Problem
 from fuser.schedule.schedule import Schedule
 
 MIN_THREADED_WORK = 1 << 17  # operations on elements; fewer take less time than waking the threads
+MIN_MAPPED_BYTES = 32 << 20  # from here on, glibc never reuses freed memory
 
 
 class CpuGenerator:
@@ -52,13 +53,19 @@ class CpuGenerator:
         # One thread adds into a tensor faster than several can with atomics, and in eager's order.
         accumulates = any(isinstance(node, ir.Write) and node.atomic_add for node in ir.walk(*kernel.body))
         is_large = x * y > 1 and x * y * kernel.warp * _work(kernel.body, sizes) >= MIN_THREADED_WORK
-        workspace = kernel.shared_bytes.evaluate(sizes)
+        outputs = [
+            (k, b.nbytes.evaluate(sizes))
+            for k, b in enumerate(kernel.buffers)
+            if b.argument and b.argument.fresh
+        ]
         return CpuLaunchSpec(
             (x, y, 1),
             (kernel.warp, 1, 1),
-            workspace,
+            kernel.shared_bytes.evaluate(sizes),
             parameters(kernel, sizes),
             is_threaded=is_large and not accumulates,
+            streams=footprint(kernel).evaluate(sizes) > self.target.cpu.cache_bytes,
+            large_outputs=tuple(output for output in outputs if output[1] >= MIN_MAPPED_BYTES),
         )
 
 

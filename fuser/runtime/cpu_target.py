@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import mmap
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
 from fuser.codegen.llvm_entry import HEADER, Status
-from fuser.cpu import Cpu
+from fuser.cpu import CACHE_LINE, Cpu
 from fuser.debug import trace
 from fuser.options import Options
 from fuser.runtime.binaries import obtain_binaries
@@ -19,6 +22,8 @@ from fuser.runtime.launch import call_parameters, watched, zeroed_positions
 from fuser.runtime.llvm import Llvm, entry_of
 from fuser.runtime.openmp import pool
 from fuser.runtime.target import Binary, Launch, LaunchSpec, Pointer, Source
+
+HUGE_PAGE = 2 << 20
 
 
 class BadIndexError(IndexError, RuntimeError):
@@ -38,9 +43,25 @@ _ERRORS = {
 
 @dataclass(frozen=True)
 class CpuLaunchSpec(LaunchSpec):
-    """The grid counts tasks, the block lanes, and `shared_bytes` each thread's workspace."""
+    """The grid counts tasks, the block lanes, and `shared_bytes` each thread's workspace.
+
+    `large_outputs` are the positions and the bytes of those that are worth huge pages.
+    """
 
     is_threaded: bool = False
+    streams: bool = False
+    large_outputs: tuple[tuple[int, int], ...] = ()
+
+
+def _ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """A large tensor is mapped afresh, and faulting it in by small pages takes longer than any kernel."""
+    start, end = -(-address // HUGE_PAGE) * HUGE_PAGE, (address + nbytes) // HUGE_PAGE * HUGE_PAGE
+    _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 class CpuTarget:
@@ -58,7 +79,16 @@ class CpuTarget:
         pack = struct.Struct(
             "=" + "q" * len(HEADER) + "".join(f"{f}{8 - struct.calcsize(f)}x" for f in formats)
         ).pack
-        header = (pool.parallel, pool.thread_number, math.prod(spec.grid), spec.grid[0], spec.shared_bytes)
+        streaming_bits = CACHE_LINE - 1 if spec.streams else -1
+        header = (
+            pool.parallel,
+            pool.thread_number,
+            math.prod(spec.grid),
+            spec.shared_bytes,
+            spec.grid[0],
+            streaming_bits,
+        )
+        large_outputs = spec.large_outputs if hasattr(mmap, "MADV_HUGEPAGE") else ()
         is_pointer = [isinstance(item, Pointer) for item in call_parameters(spec)]
         sizes = [item.value for item in spec.parameters[len(is_pointer) :]]  # type: ignore[union-attr]
 
@@ -68,6 +98,8 @@ class CpuTarget:
             # Always the whole pool, as in torch: OpenMP would end the threads that a smaller team leaves out.
             threads = torch.get_num_threads() if is_threaded and pool.is_usable else 1
             values = [arg.data_ptr() if pointer else arg for arg, pointer in zip(args, is_pointer)]
+            for position, nbytes in large_outputs:
+                _ask_for_huge_pages(values[position], nbytes)
             if status := entry(pack(threads, *header, *values, *sizes)):
                 error, message = _ERRORS[Status(status)]
                 raise error(f"{message}, in the kernel {binary.name}")

@@ -18,6 +18,7 @@ from fuser.schedule.schedule import Schedule
 from fuser.schedule.tiling import SPLITS, separate_passes, stages_along
 
 MAX_CACHED_ROW = 1 << 17
+MAX_KEPT_ROW = 1 << 15  # beyond this, scratch pushes the row itself out of the core's cache
 WORTH_KEEPING = 5  # in operations
 
 
@@ -26,6 +27,7 @@ class Rows:
     vectors: Vectors
     needed_again: bool
     in_cache: bool
+    keeps: bool
     across_tasks: bool
     sizes: dict[Variable, int] = field(compare=False)
 
@@ -49,7 +51,7 @@ class Rows:
             )
         s.transform_like(nest, stages_along(s, [row, *digits[col]]))
         rewritten = Traits(s.flow.fusion)
-        held = _worth_keeping(rewritten) if self.in_cache else set()
+        held = _worth_keeping(rewritten) if self.keeps else set()
         kept = [stage for stage in s.stages if stage.value in held]
         for stage in kept:
             s.set_memory(stage, "shared")
@@ -90,4 +92,6 @@ def choose(problem: Problem, cpu: Cpu) -> Rows:
     needed_again = traits.is_needed_again(col)
     strips = cols // max(min(vectors.runs[0][1].evaluate(problem.sizes), STRIP_ELEMENTS), 1)
     splits = 1 if needed_again else splits_for(problem.extent(row), cols, strips, cpu)
-    return Rows(vectors, needed_again, cols <= MAX_CACHED_ROW and splits == 1, splits > 1, {SPLITS: splits})
+    in_cache = cols <= MAX_CACHED_ROW and splits == 1
+    keeps = in_cache and needed_again and cols <= MAX_KEPT_ROW
+    return Rows(vectors, needed_again, in_cache, keeps, splits > 1, {SPLITS: splits})

@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from itertools import pairwise
 
 from fuser.ir.fusion import Fusion
 from fuser.ir.index import ONE, Axis, Binary, Expr, as_expr, axis, divides
-from fuser.ir.layout import flatten
-from fuser.ir.mask import Mask
 from fuser.schedule.problem import Problem
 
 MIN_RUN = 6  # shorter ones waste so many lanes that gathers are faster
@@ -48,24 +45,8 @@ def cut(fusion: Fusion, units: Mapping[Axis, Sequence[Expr]]) -> tuple[Fusion, D
     digits: Digits = {a: (a,) for a in fusion.axes}
     for whole, own in units.items():
         marks = [mark for mark in dict.fromkeys((whole.extent, *own)) if mark != ONE]
-        if len(marks) > 1:
-            extents = [upper // lower for upper, lower in zip(marks, (*marks[1:], ONE))]
-            digits[whole] = tuple(axis(f"{whole}_digit{k}", extent) for k, extent in enumerate(extents))
-    values = {
-        whole: flatten([a.expr for a in parts], [a.extent for a in parts])
-        for whole, parts in digits.items()
-        if len(parts) > 1
-    }
-    if not values:
-        return fusion, digits
-
-    def convert(attribute: Any) -> Any:
-        if isinstance(attribute, tuple):
-            return tuple(digit for whole in attribute for digit in digits[whole])
-        return attribute.substitute(values) if isinstance(attribute, Expr | Mask) else attribute
-
-    new: dict[Any, Any] = {}
-    for value in fusion.values:
-        attributes = {name: convert(attribute) for name, attribute in value.attributes().items()}
-        new[value] = replace(value, operands=tuple(new[o] for o in value.operands), **attributes)
-    return replace(fusion, axes=convert(fusion.axes), stores=tuple(new[s] for s in fusion.stores)), digits
+        for k, (upper, lower) in enumerate(pairwise(marks)):
+            *done, rest = digits[whole]
+            parts = axis(f"{whole}_digit{k}", upper // lower), axis(f"{whole}_low{k}", lower)
+            fusion, digits[whole] = fusion.with_split_axis(rest, *parts), (*done, *parts)
+    return fusion, digits

@@ -14,7 +14,7 @@ from fuser.schedule.problem import Problem, Traits, power_of_two_above
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.tiling import contiguous_digit, stages_along, tile
 
-TILE_ALONG, TILE_ACROSS = 256, 64
+TILE_ALONG, TILE_ACROSS = 128, 256
 MIN_SIDE = 4
 
 
