@@ -36,6 +36,17 @@ class DiskCache:
         self._room = 0  # what may be written before the folder is measured again
 
     def load(self, key: str, source: Source) -> Binary | None:
+        if (body := self.read(key)) is None:
+            return None
+        line, _, cubin = body.partition(b"\n")
+        ptx, registers, spill_bytes = json.loads(line)
+        return Binary(source.name, source.text, ptx, cubin, registers, spill_bytes)
+
+    def store(self, key: str, binary: Binary) -> None:
+        line = json.dumps([binary.ptx, binary.registers, binary.spill_bytes]).encode()
+        self.write(key, line + b"\n" + binary.cubin)
+
+    def read(self, key: str) -> bytes | None:
         if not self.limit_bytes:
             return None
         path = self.folder / f"{key}.kernel"
@@ -47,15 +58,12 @@ class DiskCache:
             return None
         with suppress(OSError):  # a read-only cache still serves
             os.utime(path)
-        line, _, cubin = content[_BODY:].partition(b"\n")
-        ptx, registers, spill_bytes = json.loads(line)
-        return Binary(source.name, source.text, ptx, cubin, registers, spill_bytes)
+        return content[_BODY:]
 
-    def store(self, key: str, binary: Binary) -> None:
+    def write(self, key: str, body: bytes) -> None:
         if not self.limit_bytes:
             return
-        line = json.dumps([binary.ptx, binary.registers, binary.spill_bytes]).encode()
-        content = _seal(key, line + b"\n" + binary.cubin)
+        content = _seal(key, body)
         with suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             descriptor, partial = tempfile.mkstemp(prefix=f"{key}.", suffix=".partial", dir=self.folder)

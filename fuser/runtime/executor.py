@@ -15,6 +15,7 @@ from fuser.errors import CudaError
 from fuser.gpu import VECTOR_BYTES
 from fuser.ir.program import Call, Program, Segment, Sizes, Slot
 from fuser.options import Options
+from fuser.runtime import autotune
 from fuser.runtime.generator import Generator
 from fuser.runtime.kernel_cache import KernelCache, SizedVariant, compile_variants
 from fuser.runtime.script import Script
@@ -41,6 +42,7 @@ class Executor:
     def __init__(self, program: Program, generators: Generators, options: Options) -> None:
         with scope("segment"):
             self.program = segment(program, lambda device, summary: generators(device).refusal(summary))
+        self.options = options
         self._plans: dict[tuple, tuple] = {}
         self._planning = threading.Lock()
         self.script = Script(self.program, self._plans, self._plan)
@@ -91,7 +93,10 @@ class Executor:
             sizes = self.program.bind(key[:-1])
             variants = self.variants(sizes, dict(zip(self.script.watched, key[-1] or ())))
             distinct = {id(sized): (sized, step) for sized, step in zip(variants, self.script.segments)}
-            prepared = {number: sized.prepare(device_of(step)) for number, (sized, step) in distinct.items()}
+            prepared = {
+                number: autotune.prepare(sized, device_of(step), self.options)
+                for number, (sized, step) in distinct.items()
+            }
             if len(self._plans) >= MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = self.script.constants(sizes), [prepared[id(sized)] for sized in variants]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fuser.options import Options
 from fuser.runtime.generator import Generated, Generator
 from fuser.runtime.specialize import Factors, Specializer, quotient_of
 from fuser.runtime.target import Binary, Launch, LaunchSpec
+from fuser.schedule.neighbours import neighbours
 from fuser.schedule.problem import Heuristic, Problem, Traits, launch_sizes
 from fuser.schedule.schedule import Schedule
 
@@ -44,6 +46,8 @@ class Variant:
 class SizedVariant:
     variant: Variant
     sizes: Sizes
+    heuristic: Heuristic | None = None
+    alternatives: Sequence[Callable[[], SizedVariant]] = ()  # for the autotuner
 
     def specs(self) -> list[LaunchSpec]:
         for needed, available, axis in self.variant.requirements:
@@ -98,8 +102,14 @@ class KernelCache:
         sizes = sizes | {
             quotient_of(variable, factor): sizes[variable] // factor for variable, factor in factors
         }
-        traits = self._specialized(factors, alignments)
-        heuristic = self.generator.choose(Problem(traits, sizes))
+        heuristic = self.generator.choose(Problem(self._specialized(factors, alignments), sizes))
+        sized = partial(self._sized, factors, alignments, sizes)
+        others = neighbours(heuristic) if self.options.mode.startswith("max-autotune") else []
+        return replace(sized(heuristic), alternatives=[partial(sized, other) for other in others])
+
+    def _sized(
+        self, factors: Factors, alignments: tuple[int, ...], sizes: Sizes, heuristic: Heuristic
+    ) -> SizedVariant:
         key = (factors, alignments, self.specializer.index_dtype(sizes), heuristic)
         if key not in self._variants:
             if self._variants:
@@ -109,8 +119,8 @@ class KernelCache:
                     heuristic.name,
                     lambda: _cause(next(reversed(self._variants)), key),
                 )
-            self._variants[key] = self._generate(traits, heuristic, key[2])
-        return SizedVariant(self._variants[key], sizes | dict(launch_sizes(heuristic)))
+            self._variants[key] = self._generate(self._specialized(factors, alignments), heuristic, key[2])
+        return SizedVariant(self._variants[key], sizes | dict(launch_sizes(heuristic)), heuristic)
 
     def _specialized(self, factors: Factors, alignments: tuple[int, ...]) -> Traits:
         if (factors, alignments) not in self._traits:

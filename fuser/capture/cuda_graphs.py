@@ -1,0 +1,90 @@
+"""`mode="reduce-overhead"`: compiled graphs replay through torch's CUDA graph trees."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.cudagraphs import find_input_mutations, get_stack_traces
+from torch._guards import TracingContext
+from torch._inductor.cudagraph_trees import cudagraphify_impl, get_manager
+from torch._inductor.cudagraph_utils import get_placeholder_info
+from torch._inductor.utils import count_tangents, get_first_incompatible_cudagraph_node
+from torch.utils._pytree import tree_leaves
+
+from fuser.capture.aot import GraphCompiler
+from fuser.gpu import VECTOR_BYTES
+
+Boxed = Callable[[list], Any]
+
+
+class Replaying:
+    """A GraphCompiler for the passes of one Dynamo graph. Its `on_backward` must see the backward graph."""
+
+    def __init__(self, compiler: GraphCompiler) -> None:
+        self.compiler, self.trains = compiler, False
+        self.device: int | None = None  # where the forward pass replays
+
+    def on_backward(self, graph: fx.GraphModule) -> None:
+        self.trains = True
+
+    def __call__(self, graph: fx.GraphModule, phase: str) -> Boxed:
+        run, is_backward = self.compiler(graph, phase), phase == "backward"
+        values = tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+        devices = {value.device for value in values if isinstance(value, torch.Tensor)}
+        if all(device.type != "cuda" for device in devices) or (is_backward and self.device is None):
+            return run
+        if obstacle := _obstacle(graph, devices, values):
+            warnings.warn(f"fuser runs a {phase} graph without a CUDA graph: {obstacle}", stacklevel=2)
+            return self._outside_the_tree(run) if is_backward else run
+        self.device = devices.pop().index
+        if is_backward:  # saved tensors lie in the forward graph's pool, and so keep their addresses
+            return self._in_the_tree(run, graph, list(range(count_tangents(graph))), True)
+        metadata = TracingContext.get().fw_metadata
+        return self._in_the_tree(run, graph, list(metadata.static_input_indices if metadata else ()), False)
+
+    def _in_the_tree(self, run: Boxed, graph: fx.GraphModule, static: list[int], is_backward: bool) -> Boxed:
+        mutated, replay = tuple(find_input_mutations(graph.graph)), None
+        details: dict[str, Any] = {
+            "device_index": self.device,
+            "is_backward": is_backward,
+            "is_inference": not self.trains,
+            "stack_traces": get_stack_traces(graph),
+            "constants": tuple(v for v in (*vars(graph).values(), *graph.buffers()) if torch.is_tensor(v)),
+            "placeholders": tuple(get_placeholder_info(graph.graph)),
+            "mutated_input_idxs": mutated,
+        }
+
+        def call(args: list) -> Any:
+            nonlocal replay
+            if any(
+                args[k].data_ptr() % VECTOR_BYTES for k in mutated
+            ):  # torch would write to an aligned copy
+                return run(args)
+            replay = replay or cudagraphify_impl(run, args, static, **details)  # it wants real sizes
+            return replay(args)
+
+        return call
+
+    def _outside_the_tree(self, run: Boxed) -> Boxed:
+        """The tree must learn that the backward pass has come, before it reuses the forward pass's memory."""
+
+        def call(args: list) -> Any:
+            if manager := get_manager(self.device or 0, create_if_none_exists=False):
+                manager.set_to_running_backward()
+            return run(args)
+
+        return call
+
+
+def _obstacle(graph: fx.GraphModule, devices: set[torch.device], values: list[Any]) -> str | None:
+    if len(devices) > 1:
+        return f"it has tensors on {' and '.join(sorted(map(str, devices)))}"
+    if any(isinstance(value, torch.SymFloat) for value in values):
+        return "it takes a number that may change"
+    tagged = (n for n in graph.graph.nodes if torch.Tag.cudagraph_unsafe in getattr(n.target, "tags", ()))
+    node = next(tagged, None) or get_first_incompatible_cudagraph_node(graph)
+    return f"{node.target} can't be captured" if node else None
