@@ -27,7 +27,9 @@ setup(
         "cu12": ["nvidia-cuda-nvrtc-cu12", "cuda-python>=12.9.4,<13"],
         "dev": [
             "build",
+            "expecttest",  # for OpInfo
             "hypothesis",
+            "matplotlib",
             "mypy~=2.5.0",  # the linters are pinned, so that a new rule never fails an old commit
             "nvidia-cuda-cuobjdump",
             "nvidia-cuda-nvdisasm",

@@ -30,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--cache", type=Path, default=ROOT / "build" / "inductor", help="for Inductor's figures"
     )
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for benchmark.json")
+    parser.add_argument("--plot", type=Path, help="a file for a picture; it needs matplotlib")
     settings = parser.parse_args(arguments)
     names = settings.workloads or MEMORY_BOUND
     if not set(names) <= set(MEMORY_BOUND):
@@ -49,6 +50,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             results[name]["inductor"] = figures
     settings.out.mkdir(parents=True, exist_ok=True)
     (settings.out / "benchmark.json").write_text(json.dumps(results, indent=1))
+    if settings.plot:
+        from tools.bench import plot
+
+        plot.save(results, settings.plot)
 
     print(f"Simulated and static figures, not timings. Each cell: {' / '.join(aims.compilers(results))}\n")
     print("\n".join(aims.summary(results)))

@@ -21,7 +21,8 @@ def inductors_figures(name):
 def test_both_compilers_are_counted_alike_and_inductors_side_is_kept(tmp_path, capsys):
     theirs._path(tmp_path, "swiglu", "check").write_text(json.dumps(inductors_figures("swiglu")))
     arguments = ["swiglu", "--size", "check", "--cache", str(tmp_path), "--out", str(tmp_path)]
-    assert benchmark.main(arguments) == 0
+    assert benchmark.main([*arguments, "--plot", str(tmp_path / "plot.svg")]) == 0
+    assert "swiglu" in (tmp_path / "plot.svg").read_text()
     result = json.loads((tmp_path / "benchmark.json").read_text())["swiglu"]
     for compiler in "fuser", "inductor":
         for phase in "forward", "backward":
