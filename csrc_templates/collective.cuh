@@ -10,15 +10,23 @@ __device__ __forceinline__ T shuffle_up(int distance, T x) {
   return __shfl_up_sync(0xffffffff, x, distance);
 }
 
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+// A block may be written to only once it has started. It says so first thing, and the wait is then short.
+__device__ __forceinline__ void announce_to_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
-// The same place in the shared memory of another block of the cluster.
+__device__ __forceinline__ void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+  wait_for_cluster();
+}
+
+// To the same place in the shared memory of another block of the cluster.
 template <class T>
-__device__ __forceinline__ const T* in_peer(const T* address, int rank) {
+__device__ __forceinline__ void write_to_peer(T* address, int rank, T value) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(rank));
-  return address;
+  *address = value;
 }
 
 // True in the last of `count` blocks to get here, which then sees all that the others wrote.

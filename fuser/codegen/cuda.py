@@ -14,7 +14,7 @@ from fuser.codegen.device_library import helpers_for
 from fuser.codegen.wgmma import warpgroup_helpers
 from fuser.errors import ScheduleError
 from fuser.gpu import KIB, VECTOR_BYTES
-from fuser.ir.index import ONE, Atom, Binary, Expr, is_nonnegative, product
+from fuser.ir.index import ONE, Atom, Binary, Expr, Variable, is_nonnegative, product
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
 from fuser.lower.kernel_ir import Buffer, HostValue, Kernel, Scalar, Statement
@@ -40,7 +40,7 @@ class _Printer:
         self.kernel = kernel
         self.lines: list[str] = []
         self.host = {value: variable.name for variable, value in kernel.scalars.items()}
-        self.names: ChainMap[Atom, str] = ChainMap({a: a.name for a in kernel.dimensions.values()})
+        self.names: ChainMap[Atom, str] = ChainMap({a: _identifier(a) for a in kernel.dimensions.values()})
         self.temporaries = 0
         nodes = list(ir.walk(*kernel.body))
         self.writes = Counter(n.buffer for n in nodes if isinstance(n, ir.Write))
@@ -71,7 +71,7 @@ class _Printer:
                 self._line(self._workspace(static_shared))
             for name, dimension in self.kernel.dimensions.items():
                 if dimension.extent != ONE:
-                    self._line(f"const index_t {dimension} = {self._builtin(name)};")
+                    self._line(f"const index_t {_identifier(dimension)} = {self._builtin(name)};")
             self._statements(self.kernel.body)
         return "\n".join(self.lines)
 
@@ -153,12 +153,13 @@ class _Printer:
                 self._line("}")
             case ir.Bind():
                 self._line(
-                    f"const index_t {statement.variable} = {unwrapped(self._scalar(statement.value))};"
+                    f"const index_t {_identifier(statement.variable)} = {unwrapped(self._scalar(statement.value))};"
                 )
-                self.names[statement.variable] = statement.variable.name
+                self.names[statement.variable] = _identifier(statement.variable)
             case ir.Loop():
-                # The prefix keeps an axis's name, which may be a user's, apart from C++'s words.
-                name, extent = f"i_{statement.axis}", self._index(statement.axis.extent)
+                # The prefix keeps a schedule's names, which may be a user's, apart from all others.
+                name = _identifier(statement.axis) if "." in statement.axis.name else f"i_{statement.axis}"
+                extent = self._index(statement.axis.extent)
                 self.names[statement.axis] = name
                 self._line("#pragma unroll" if statement.kind == "unroll" else "#pragma unroll 1")
                 self._block(f"for (index_t {name} = 0; {name} < {extent}; ++{name})", statement.body)
@@ -199,8 +200,6 @@ class _Printer:
                 return f"({self._mask(scalar.mask)})"
             case ir.Read():
                 text = self._element(scalar.buffer, scalar.index)
-                if scalar.peer is not None:
-                    text = f"(*in_peer(&{text}, {self._index(scalar.peer)}))"
                 return (
                     text
                     if scalar.mask == ALWAYS
@@ -242,6 +241,10 @@ class _Printer:
         else:
             quotient = f"floor_divide({left}, {right})"
         return quotient if atom.kind == "//" else f"{left} - {quotient} * ({right})"
+
+
+def _identifier(variable: Variable) -> str:
+    return variable.name.replace(".", "_")
 
 
 def _is_scalar(buffer: Buffer) -> bool:

@@ -213,6 +213,7 @@ def as_expr(value: IntLike) -> Expr:
 
 
 def axis(name: str, extent: IntLike) -> Axis:
+    """Equal names and extents give one axis. The compiler's own have a dot, which a schedule's can't."""
     return _intern(Variable, name, as_expr(extent), 0)
 
 

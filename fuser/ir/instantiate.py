@@ -84,7 +84,7 @@ class Instantiator(ValueBuilder):
             raw = self.value(tensor, indices, mask)
             key = (raw, lookup.axis.extent, lookup.wraps, mask)
             if key not in self._lookups:
-                new = axis(f"index{len(self._lookups)}", lookup.axis.extent)
+                new = axis(f"index.{len(self._lookups)}", lookup.axis.extent)
                 check = Check(torch.int64, (raw, *self._checks_of(mask)), new, lookup.wraps, mask)
                 self._lookups[key] = self.checks[new] = check
             found[lookup.axis] = self._lookups[key].axis.expr

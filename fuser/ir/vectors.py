@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from fuser.ir.fusion import Load
 from fuser.ir.index import ONE, ZERO, Axis, Expr, axis, by_index, divides
-from fuser.ir.mask import ALWAYS
+from fuser.ir.mask import ALWAYS, Mask, nonnegative
 
 
 def run_length(offset: Expr, lane: Axis, limit: int) -> int:
@@ -12,7 +14,7 @@ def run_length(offset: Expr, lane: Axis, limit: int) -> int:
     count = lane.extent.value or 1
     width = min(count & -count, limit)
     while width > 1:
-        chunk, step = axis("chunk", count // width), axis("step", width)
+        chunk, step = axis("probe.chunk", count // width), axis("probe.step", width)
         start = offset.substitute({lane: chunk.expr * width + step.expr}) - step.expr
         if step not in start.variables and divides(width, start):
             return width
@@ -34,3 +36,19 @@ def tiled_strides(load: Load) -> dict[Axis, Expr] | None:
         if is_aligned and len(strides) == len(terms) == len(outer) + 1 and len(outer) in (1, 2)
         else None
     )
+
+
+class LaneMasks(NamedTuple):
+    """A mask across a vector: the part that all lanes share, and when the rest holds in all, or may in some."""
+
+    uniform: Mask
+    every: Mask
+    some: Mask
+
+
+def across_lanes(mask: Mask, lane: Axis) -> LaneMasks:
+    varying = [bound for bound in mask.bounds if lane in bound.variables]
+    at = [[bound.substitute({lane: ZERO + k}) for k in range(lane.extent.constant)] for bound in varying]
+    largest = [max(own, key=lambda e: e.constant) for own in at if len({e - e.constant for e in own}) == 1]
+    uniform = Mask(tuple(bound for bound in mask.bounds if bound not in varying))
+    return LaneMasks(uniform, nonnegative(*(bound for own in at for bound in own)), nonnegative(*largest))

@@ -64,7 +64,7 @@ class Builder:
 
     def count(self, name: str, extent: IntLike) -> Any:
         """A loop of its own, unrolled if it is short."""
-        return self.loop(axis(name, extent), "unroll" if as_expr(extent).high <= 128 else "serial")
+        return self.loop(axis(f"each.{name}", extent), "unroll" if as_expr(extent).high <= 128 else "serial")
 
     @contextmanager
     def when(self, mask: Mask) -> Iterator[None]:
@@ -78,6 +78,15 @@ class Builder:
             self._open[-1][-1] = self.changed(previous, body=previous.body + body)
         elif mask != NEVER and body:
             self.add(ir.If, mask, body)
+
+    def branches(self, mask: Mask, body: Body, otherwise: Body) -> Body:
+        return (
+            body
+            if mask == ALWAYS
+            else otherwise
+            if mask == NEVER
+            else (self.make(ir.If, mask, body, otherwise),)
+        )
 
     def declare(self, name: str, dtype: torch.dtype, memory: str = "local", size: IntLike = 1) -> Buffer:
         buffer = Buffer(self.unique(name), dtype, memory, as_expr(size), dtype.itemsize, memory == "shared")

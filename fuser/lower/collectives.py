@@ -15,7 +15,6 @@ from fuser.ir.index import ONE, ZERO, Expr, IntLike, as_expr, ceil_div, divides,
 from fuser.ir.layout import flatten
 from fuser.ir.mask import ALWAYS, Mask, below
 from fuser.lower import combiners
-from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Builder
 from fuser.lower.combiners import State
 from fuser.lower.kernel_ir import Buffer
@@ -95,29 +94,33 @@ class Accumulator:
 
     def reduce_threads(self, dimensions: Collection[str]) -> Iterator[None]:
         """Yields where it waits for other threads, so that several reductions can share one barrier."""
-        b, roles = self.b, thread_roles(self.b, dimensions)
+        roles = thread_roles(self.b, dimensions)
         self._shuffle(roles.distances)
         leads, groups = below(roles.lanes.index, 1), roles.groups
         if groups.count != ONE:
             read = self._publish(groups, roles.kept, leads)
             yield
-            steps = (int(min(groups.count.high, 2 * b.kernel.warp)) - 1).bit_length()
-            if steps <= len(roles.distances):
-                with b.count("element", self.size) as element:
-                    group = roles.lanes.index % (1 << steps)
-                    present = below(group, groups.count)
-                    values = zip(read(element, group, present), self.identity())
-                    self.set(element, [b.select(present, *pair) for pair in values])
-                self._shuffle(roles.distances[:steps])
-            else:
-                if groups.count.high > FAN_IN:
-                    self._fold(read, ceil_div(groups.count, FAN_IN), FAN_IN, groups.index, groups.count)
-                    groups = Digits(groups.index, minimum(groups.count, FAN_IN))
-                    read = self._publish(groups, roles.kept, leads & below(groups.index, FAN_IN))
-                    yield
-                self._fold(read, groups.count, 1, ZERO, groups.count)
-        if CLUSTER in dimensions:
-            yield from self._reduce_cluster(roles)
+            if groups.count.high > FAN_IN:
+                self._fold(read, ceil_div(groups.count, FAN_IN), FAN_IN, groups.index, groups.count)
+                groups = Digits(groups.index, minimum(groups.count, FAN_IN))
+                read = self._publish(groups, roles.kept, leads & below(groups.index, FAN_IN))
+                yield
+            self._gather(read, groups.count, roles)
+
+    def _gather(self, read: Callable[..., State], count: Expr, roles: ThreadRoles) -> None:
+        """Combine `count` published states: one to a lane if there are lanes enough, or else in turn."""
+        b, steps = self.b, (int(count.high) - 1).bit_length()
+        if steps > len(roles.distances):
+            self._fold(read, count, 1, ZERO, count)
+            return
+        with b.count("element", self.size) as element:
+            group = roles.lanes.index % (1 << steps)
+            present = below(group, count)
+            self.set(
+                element,
+                [b.select(present, *pair) for pair in zip(read(element, group, present), self.identity())],
+            )
+        self._shuffle(roles.distances[:steps])
 
     def _shuffle(self, distances: list[int]) -> None:
         b = self.b
@@ -127,21 +130,27 @@ class Accumulator:
                 others = [b.let("other", b.call("shuffle_xor", apart, own)) for own in self.get(element)]
                 self.absorb(element, others)
 
-    def _publish(self, groups: Digits, kept: Digits, mask: Mask) -> Callable[..., State]:
-        """Write the state to shared scratch. Returns how to read that of any group."""
-        b, shape = self.b, (self.size, groups.count, kept.count)
-        scratch = [
-            b.declare(f"{part.name}_scratch", part.dtype, "shared", product(shape)) for part in self.parts
-        ]
-        with b.count("element", self.size) as element:
-            for buffer, value in zip(scratch, self.get(element)):
-                b.write(buffer, flatten((element, groups.index, kept.index), shape), value, mask)
+    def _scratch(self, groups: Expr, kept: Digits) -> tuple[list[Buffer], tuple[Expr, ...]]:
+        shape = (self.size, groups, kept.count)
+        return [
+            self.b.declare(f"{part.name}_scratch", part.dtype, "shared", product(shape))
+            for part in self.parts
+        ], shape
 
-        def read(element: Expr, group: Expr, present: Mask, peer: Expr | None = None) -> State:
+    def _reader(self, scratch: list[Buffer], shape: tuple[Expr, ...], kept: Digits) -> Callable[..., State]:
+        def read(element: Expr, group: Expr, present: Mask) -> State:
             place = flatten((element, group, kept.index), shape)
-            return [b.let("partial", b.make(ir.Read, s.dtype, s, place, present, peer)) for s in scratch]
+            return [self.b.let("partial", self.b.read(buffer, place, present)) for buffer in scratch]
 
         return read
+
+    def _publish(self, groups: Digits, kept: Digits, mask: Mask) -> Callable[..., State]:
+        """Write the state to shared scratch. Returns how to read that of any group."""
+        scratch, shape = self._scratch(groups.count, kept)
+        with self.b.count("element", self.size) as element:
+            for buffer, value in zip(scratch, self.get(element)):
+                self.b.write(buffer, flatten((element, groups.index, kept.index), shape), value, mask)
+        return self._reader(scratch, shape, kept)
 
     def _fold(self, read: Callable[..., State], steps: Expr, stride: int, start: Expr, end: Expr) -> None:
         self.clear()
@@ -149,21 +158,24 @@ class Accumulator:
             present = below(step * stride + start, end)
             self.absorb(element, read(element, step * stride + start, present), present)
 
-    def _reduce_cluster(self, roles: ThreadRoles) -> Iterator[None]:
-        b = self.b
-        read = self._publish(Digits(), roles.kept, below(roles.lanes.index + roles.groups.index, 1))
-        yield
-        b.add(ir.Barrier, CLUSTER)
-        peers = b.kernel.extent(CLUSTER)
-        steps = (int(peers.high) - 1).bit_length()
-        if _is_power_of_two(peers.value) and steps <= len(roles.distances):
-            with b.count("element", self.size) as element:
-                self.set(element, read(element, ZERO, ALWAYS, roles.lanes.index % peers))
-            self._shuffle(roles.distances[:steps])
-        else:
-            self.clear()
-            with b.count("peer", peers) as peer, b.count("element", self.size) as element:
-                self.absorb(element, read(element, ZERO, ALWAYS, peer))
+    def send_to_peers(self, dimensions: Collection[str]) -> Callable[[], None]:
+        """Write the block's result into each block of the cluster. Returns what follows the cluster's barrier."""
+        b, roles = self.b, thread_roles(self.b, dimensions)
+        rank, senders = b.kernel.dimensions[CLUSTER], Digits(roles.groups.index, roles.groups.count)
+        senders.add(roles.lanes.index, roles.lanes.count)  # a warp for each peer, as far as they go
+        scratch, shape = self._scratch(rank.extent, roles.kept)
+        with (
+            b.count("round", ceil_div(rank.extent, senders.count)) as turn,
+            b.count("element", self.size) as element,
+        ):
+            peer, place = (
+                turn * senders.count + senders.index,
+                flatten((element, rank.expr, roles.kept.index), shape),
+            )
+            with b.when(below(peer, rank.extent)):
+                for buffer, value in zip(scratch, self.get(element)):
+                    b.intrinsic("write_to_peer", b.address(buffer, place, writes=True), peer, value)
+        return lambda: self._gather(self._reader(scratch, shape, roles.kept), rank.extent, roles)
 
     def scan_threads(self, carry: Accumulator) -> State:
         """With each thread's own total in here: what precedes that thread along x. `carry` gains the sum."""

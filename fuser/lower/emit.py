@@ -12,9 +12,10 @@ from fuser.ir import fusion
 from fuser.ir.fusion import Argument, Constant
 from fuser.ir.index import ZERO, Axis, Expr, axis, product
 from fuser.ir.layout import flatten
-from fuser.ir.mask import ALWAYS, Mask, all_of, below
+from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import combiners, loop_tree
 from fuser.lower import kernel_ir as ir
+from fuser.lower.accumulation import carry_depth, scan, summarize
 from fuser.lower.builder import Builder
 from fuser.lower.bulk import copy_in_bulk
 from fuser.lower.collectives import Accumulator
@@ -38,16 +39,17 @@ class Emitter:
         self.flow = indexer.flow
         self._consumers = self.flow.consumers()
         self._arguments: dict[Argument, Buffer] = {}
+        self._peers_have_started = False
         self._carries: dict[Stage, Accumulator] = {}
 
     def emit(self) -> None:
         launch = self.launch
+        if any(CLUSTER in self._reduced_dimensions(stage) for stage in launch.stages):
+            self.b.intrinsic("announce_to_cluster")
         self._trees(loop_tree.build(self.flow, [s for s in launch.stages if s not in launch.late]), 0)
         if launch.late:
             self._hand_over()
             self._trees(loop_tree.build(self.flow, [s for s in launch.stages if s in launch.late]), 0)
-        if any(CLUSTER in self._reduced_dimensions(stage) for stage in launch.stages):
-            self.b.add(ir.Barrier, CLUSTER)  # a block's shared memory must outlast its peers' reads
 
     def _hand_over(self) -> None:
         dimensions, crossed = self.launch.dimensions, self.launch.handed_over
@@ -66,15 +68,28 @@ class Emitter:
             for stage in own:
                 self._declare(stage)
             for stage in tree.stages:
-                if isinstance(stage.value, fusion.Running) and self._scan_depth(stage) == depth:
+                if isinstance(stage.value, fusion.Running) and carry_depth(self.flow, stage) == depth:
                     carry = Accumulator(self.b, stage.value.kind, [self.b.declare("carry", stage.dtypes[0])])
                     self._carries[stage] = carry
                     carry.clear()
-            guards = {self.indexer.block_guard(stage) for stage in tree.stages if not depth}
-            with self.b.when(guards.pop() if len(guards) == 1 else ALWAYS):
+            with self.b.when(self._block_guard(tree, depth)):
                 self._tree(tree, depth)
             unfinished += [stage for stage in own if stage.is_reduction]
         self._finish(unfinished)
+
+    def _block_guard(self, tree: Tree, depth: int) -> Mask:
+        """Where it fails, the whole block has nothing to do in this tree."""
+        first, *rest = tree.stages
+        if depth and (tree.axis is None or any(s.memory == "shared" or s.instruction for s in tree.stages)):
+            return ALWAYS
+        outer = [loop for loop in first.serial[:depth] if loop not in first.bindings]
+        uniform = (
+            {*outer, *(self.launch.dimensions[name] for name in BLOCKS)} if len(outer) == depth else set()
+        )
+        common = [bound for bound in self.indexer.guard(first).bounds if bound.axes and bound.axes <= uniform]
+        return Mask(
+            tuple(bound for bound in common if all(bound in self.indexer.guard(s).bounds for s in rest))
+        )
 
     def _tree(self, tree: Tree, depth: int) -> None:
         stage, loop = tree.stages[0], tree.axis
@@ -122,16 +137,21 @@ class Emitter:
         return [dimension for dimension in reduced if self.b.kernel.extent(dimension).value != 1]
 
     def _finish(self, reductions: list[Stage]) -> None:
-        steps = []
-        for stage in reductions:
-            dimensions = self._reduced_dimensions(stage)
-            if CLUSTER in dimensions and stage.depth:
+        dimensions = {stage: self._reduced_dimensions(stage) for stage in reductions}
+        for _ in zip_longest(*(self._accumulator(s).reduce_threads(dimensions[s]) for s in reductions)):
+            pass
+        if spanning := [stage for stage in reductions if CLUSTER in dimensions[stage]]:
+            if (stage := spanning[0]).depth:
                 raise ScheduleError(
                     f"{stage} reduces across a cluster, so it can't be inside axis {stage.serial[0]}"
                 )
-            steps.append(self._accumulator(stage).reduce_threads(dimensions))
-        for _ in zip_longest(*steps):
-            pass
+            if not self._peers_have_started:
+                self.b.intrinsic("wait_for_cluster")
+                self._peers_have_started = True
+            gathers = [self._accumulator(stage).send_to_peers(dimensions[stage]) for stage in spanning]
+            self.b.add(ir.Barrier, CLUSTER)
+            for gather in gathers:
+                gather()
         reductions.clear()
 
     def _argument(self, argument: Argument) -> Buffer:
@@ -148,9 +168,7 @@ class Emitter:
             return self.b.literal(operand.value, operand.dtype)
         producer = operand.stage
         index, inside = self.indexer.place_for(producer, consumer)
-        if (
-            producer.memory == "global"
-        ):  # unlike a tile in shared memory, it isn't written past the tensor's end
+        if producer.memory == "global":  # unlike a shared tile, it isn't written past the tensor's end
             inside &= self.indexer.guard(consumer)
         return self.b.read(self.buffers[producer][operand.part], index, inside)
 
@@ -164,7 +182,10 @@ class Emitter:
         """Name the values of those axes: for the current element, or once for a whole vector."""
         bound = {}
         for lookup, check in self._checks(stage).items():
-            value, variable = self._operand(Use(check), stage), axis(self.b.unique("found"), lookup.extent)
+            value, variable = (
+                self._operand(Use(check), stage),
+                axis(self.b.unique("found.index"), lookup.extent),
+            )
             self.b.add(ir.Bind, variable, self.b.substituted(value, {lane: ZERO}) if lane else value)
             bound[lookup] = variable.expr
         return bound
@@ -185,15 +206,20 @@ class Emitter:
                 return
             case fusion.Reduction():
                 accumulator, place = self._accumulator(stage), self.indexer.own_place(stage)[0]
+                if stage.batched:
+                    accumulator.absorb(
+                        place, summarize(b, value.kind, stage.serial[-stage.batched :], *operands, guard)
+                    )
+                    return
                 step = combiners.combine if stage.merges else combiners.update
                 # The guard masks the accumulation, not only the loads: exp(0) isn't 0.
                 accumulator.set(place, step(b, value.kind, accumulator.get(place), operands), guard)
                 return
             case fusion.Running():
-                self._scan(stage, value.kind, operands[0], guard)
+                scan(b, self.indexer, stage, operands[0], self.buffers[stage][0], self._carries[stage])
                 return
             case fusion.Load():
-                mask = guard & value.mask.substitute(here) & self._sole_reader(stage)
+                mask = guard & value.mask.substitute(here) & self.indexer.sole_reader(stage)
                 results = [b.read(self._argument(value.argument), value.index.substitute(here), mask)]
             case fusion.Index():
                 results = [b.index(value.index.substitute(here), value.dtype)]
@@ -209,21 +235,6 @@ class Emitter:
         for buffer, result in zip(self.buffers[stage], results):
             b.write(buffer, place, result, mask)
 
-    def _sole_reader(self, load: Stage) -> Mask:
-        """One element that is updated in place beside larger work is read only by the thread that writes it."""
-        if load.axes:
-            return ALWAYS
-        reached = {load}
-        for stage in self.flow.stages:
-            if not reached.isdisjoint(stage.producers):
-                reached.add(stage)
-        stores = [s for s in reached if s.is_store and load in self.flow.overwritten_by(s)]
-        if not stores or any(s.axes or s in self.launch.late for s in reached):
-            return ALWAYS
-        return all_of(
-            below(d.expr, 1) for d in self.indexer.idle_dimensions(load, tuple(self.launch.dimensions))
-        )
-
     def _checked(self, index: Scalar, check: fusion.Check, mask: Mask) -> Scalar:
         b = self.b
         wide = b.call("cast", index, dtype=torch.int64) if index.dtype != torch.int64 else index
@@ -231,35 +242,3 @@ class Emitter:
         if check.wraps:
             wide = b.call("where", b.call("lt", wide, 0), b.call("add", wide, extent), wide)
         return b.call("checked_index", b.test(mask), wide, extent)
-
-    def _scan_depth(self, stage: Stage) -> int:
-        """How many loops enclose the running total."""
-        assert isinstance(stage.value, fusion.Running)
-        along = [self.flow.axes.descends(loop, [stage.value.along]) for loop in self.flow.nested_loops(stage)]
-        return along.index(True) if True in along else len(along)
-
-    def _scan(self, stage: Stage, kind: str, element: Scalar, guard: Mask) -> None:
-        """Each thread scans its run, the threads scan their totals, and a carry crosses the outer loops."""
-        assert isinstance(stage.value, fusion.Running)
-        b, walk, carry = self.b, self.indexer.walk(stage), self._carries[stage]
-        run = stage.serial[len(self.flow.nested_loops(stage)) :]
-        across = [a for a in stage.parallel.values() if self.flow.axes.descends(a, [stage.value.along])]
-        order = [*self.flow.nested_loops(stage)[self._scan_depth(stage) :], *across, *run]
-        in_order = flatten([walk.values[loop] for loop in order], [loop.extent for loop in order])
-        if in_order != walk.values[stage.value.along] or any(stage.bindings[a] != "thread.x" for a in across):
-            raise ScheduleError(
-                f"{stage} scans axis {stage.value.along}, whose parts must be its innermost loops, in order: "
-                "serial ones, then one on thread.x, then an unrolled one"
-            )
-        lane = run[0] if run else axis("lane", 1)
-        result, place = self.buffers[stage][0], self.indexer.own_place(stage)[0]
-        total = Accumulator(b, kind, [b.declare("total", result.dtype)]) if across else carry
-        if across:
-            total.clear()
-        with b.loop(lane, UNROLL):
-            total.absorb(ZERO, [element], guard)
-            b.write(result, place, total.get(ZERO)[0])
-        if across:
-            before = total.scan_threads(carry)
-            with b.loop(lane, UNROLL):
-                b.write(result, place, combiners.combine(b, kind, before, [b.read(result, place)])[0])

@@ -29,7 +29,7 @@ def load_matrices(b: Builder, loop: ir.Loop) -> Body | None:
         return None
     if lane in start.axes or not divides(2, start):
         return None
-    matrix, row, col = axis("matrix", lane.extent // 2), axis("matrix_row", 8), axis("matrix_col", 8)
+    matrix, row, col = axis("matrix.number", lane.extent // 2), axis("matrix.row", 8), axis("matrix.col", 8)
     for is_transposed in (False, True):
         held, paired = (col.expr, row.expr) if is_transposed else (row.expr, col.expr)
         element = read.index.substitute({thread: held * 4 + paired // 2, lane: matrix.expr * 2 + paired % 2})

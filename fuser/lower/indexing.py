@@ -48,6 +48,7 @@ class Indexer:
     def __init__(self, flow: Dataflow, launches: list[Launch]) -> None:
         self.flow = flow
         self._launch = {stage: launch for launch in launches for stage in launch.stages}
+        self._overwritten = {store.argument for store in flow.fusion.stores}
         self._walks: dict[tuple, tuple[Walk, Mask]] = {}
         self._pinned: dict[Stage, dict[Axis, Expr]] = {}
         self._storage: dict[Stage, Storage] = {}
@@ -70,10 +71,6 @@ class Indexer:
         """Whether the current iteration is at a real element, and is the only one there."""
         return self._walked(stage)[1]
 
-    def block_guard(self, stage: Stage) -> Mask:
-        guards = self.walk(stage).guards
-        return all_of(guards[loop] for dimension, loop in stage.parallel.items() if dimension in BLOCKS)
-
     def idle_dimensions(self, stage: Stage, among: tuple[str, ...]) -> list[Axis]:
         """The dimensions along which several threads compute the same elements of the stage."""
         launch = self._launch[stage]
@@ -90,6 +87,15 @@ class Indexer:
             own = frozenset().union(*map(self.flow.axes.lineage, stage.axes))
             idle += [walk.values[top] for top in walk.tops if top not in own]
         return all_of(below(index, 1) for index in idle)
+
+    def sole_reader(self, load: Stage) -> Mask:
+        """What is updated in place mustn't be read by threads that take no part, and so don't wait."""
+        if not isinstance(load.value, Load) or load.value.argument not in self._overwritten:
+            return ALWAYS
+        reached = self.flow.downstream([load])
+        unused = tuple(d for d in PARALLEL if all(d not in stage.parallel for stage in reached))
+        late = not self._launch[load].late.isdisjoint(reached)
+        return all_of(below(d.expr, 1) for d in self.idle_dimensions(load, () if late else unused))
 
     def storage(self, stage: Stage) -> Storage:
         if stage not in self._storage:

@@ -37,14 +37,14 @@ def build(flow: Dataflow, stages: Sequence[Stage], depth: int = 0) -> list[Tree]
         groups.setdefault(together[stage], []).append(stage)
     trees = []
     for group in _in_dependency_order(flow, list(groups.values()), depth):
-        loop = next(iter(flow.nested_loops(group[0])[depth:]), None)
+        loop = next(iter(group[0].nested[depth:]), None)
         trees.append(Tree(group, loop, build(flow, group, depth + 1) if loop else []))
     return trees
 
 
 def _check_shared(flow: Dataflow, producer: Stage, consumer: Stage, depth: int, is_present: bool) -> None:
     loop = producer.serial[depth]
-    if not is_present or any(flow.nested_loops(s)[depth : depth + 1] != [loop] for s in (producer, consumer)):
+    if not is_present or any(s.nested[depth : depth + 1] != [loop] for s in (producer, consumer)):
         raise ScheduleError(
             f"{producer} is computed inside axis {loop}, but its consumer {consumer} runs outside"
         )

@@ -13,6 +13,7 @@ from fuser.lower.barriers import insert_barriers
 from fuser.lower.builder import Builder
 from fuser.lower.emit import Emitter
 from fuser.lower.indexing import Indexer
+from fuser.lower.interior import split_interior
 from fuser.lower.kernel_ir import Buffer, Kernel
 from fuser.lower.parameters import collect_parameters
 from fuser.lower.pipeline import pipeline
@@ -31,6 +32,7 @@ Pass = Callable[[Builder], None]
 
 GPU_PASSES: tuple[Pass, ...] = (
     pipeline,  # while one statement still fills each buffer
+    split_interior,  # while vectors are still loops
     vectorize,  # early, since the widest access decides a buffer's alignment
     plan_workspace,
     insert_barriers,  # after the workspace, since reused space needs barriers too

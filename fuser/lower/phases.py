@@ -55,7 +55,9 @@ def _launch(flow: Dataflow, stages: list[Stage]) -> Launch:
     dimensions = {}
     for name in PARALLEL:
         extents = dict.fromkeys(stage.parallel[name].extent for stage in stages if name in stage.parallel)
-        dimensions[name] = axis(name.replace(".", "_"), reduce(maximum, extents) if extents else ONE)
+        dimensions[name] = axis(
+            name if "." in name else f"{name}.rank", reduce(maximum, extents) if extents else ONE
+        )
     launch = Launch(stages, dimensions)
     readers, scratch, crossed = [], set(), set()
     for stage in stages:

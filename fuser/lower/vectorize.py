@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from fuser.errors import ScheduleError
 from fuser.gpu import VECTOR_BYTES
-from fuser.ir.index import Axis, Expr, axis
-from fuser.ir.mask import ALWAYS, NEVER, Mask, all_of
-from fuser.ir.vectors import run_length
+from fuser.ir.index import ZERO, Axis, Expr, axis
+from fuser.ir.mask import ALWAYS, NEVER, Mask
+from fuser.ir.vectors import across_lanes, run_length
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Body, Builder
 from fuser.lower.fragments import compute_pair, load_matrices
@@ -58,7 +58,7 @@ def _widen(b: Builder, loop: ir.Loop, write: ir.Write) -> None:
     for buffer in (read.buffer, write.buffer):
         buffer.alignment = max(buffer.alignment, width * buffer.dtype.itemsize)
     step = axis(lane.name, width)
-    with b.loop(axis(f"{lane}_chunk", lane.extent // width), "unroll") as chunk:
+    with b.loop(axis(f"chunk.{lane}", lane.extent // width), "unroll") as chunk:
         _copy(b, b.substituted(write, {lane: chunk * width + step.expr}), step)
 
 
@@ -76,21 +76,16 @@ def _stage_in_registers(b: Builder, loop: ir.Loop, write: ir.Write) -> None:
 
 def _copy(b: Builder, write: ir.Write, step: Axis) -> None:
     """One access where the masks agree across the vector, and element by element at a ragged edge."""
-    read, width = write.value, int(step.extent.high)
+    read, first = write.value, {step: ZERO}
     assert isinstance(read, ir.Read)
-    at = [{step: step.expr * 0 + k} for k in range(width)]
+    written, present = across_lanes(write.mask, step), across_lanes(read.mask, step)
+    places = (write.buffer, write.index.substitute(first), read.buffer, read.index.substitute(first))
 
-    def split(mask: Mask) -> tuple[Mask, Mask]:
-        varying = Mask(tuple(bound for bound in mask.bounds if step in bound.variables))
-        uniform = Mask(tuple(bound for bound in mask.bounds if step not in bound.variables))
-        return uniform, all_of(varying.substitute(values) for values in at)
+    def wide(mask: Mask) -> Body:
+        return (b.make(ir.Copy, *places, step.extent.constant, mask),)
 
-    (written, all_written), (present, all_present) = split(write.mask), split(read.mask)
-    whole = all_written & all_present
-    places = (write.buffer, write.index.substitute(at[0]), read.buffer, read.index.substitute(at[0]))
-    wide, narrow = b.make(ir.Copy, *places, width, present), b.make(ir.Loop, step, "unroll", (write,))
-    with b.when(written):
-        if whole in (ALWAYS, NEVER):
-            b.extend([wide if whole == ALWAYS else narrow])
-        else:
-            b.add(ir.If, whole, (wide,), (narrow,))
+    edge: Body = (b.make(ir.Loop, step, "unroll", (write,)),)
+    if written.every == ALWAYS:  # past the end there are only zeros to write
+        edge = b.branches(present.uniform & present.some, edge, wide(NEVER))
+    with b.when(written.uniform & written.some):
+        b.extend(b.branches(written.every & present.every, wide(present.uniform), edge))

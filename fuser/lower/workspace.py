@@ -20,11 +20,11 @@ def plan_workspace(b: Builder) -> None:
     kernel.shared = [n.buffer for n in nodes if isinstance(n, ir.Declare) and n.buffer.memory == "shared"]
     if not kernel.shared:
         return
-    # Peers read at their own pace, and the bytes of an mbarrier aren't ordinary memory.
-    lasting = {n.buffer for n in nodes if isinstance(n, ir.Read) and n.peer is not None}
-    lasting |= {
-        x for n in nodes if isinstance(n, ir.Intrinsic) and n.name == "init_mbarrier" for x in ir.writes_of(n)
-    }
+    # Peers write at their own pace, and the bytes of an mbarrier aren't ordinary memory.
+    special = [
+        n for n in nodes if isinstance(n, ir.Intrinsic) and n.name in ("write_to_peer", "init_mbarrier")
+    ]
+    lasting = {buffer for intrinsic in special for buffer in ir.writes_of(intrinsic)}
     lives = _Lives(kernel.body, lasting)
     placed: list[Buffer] = []
     for buffer in sorted(kernel.shared, key=lambda buffer: -buffer.alignment):
@@ -60,7 +60,7 @@ class _Lives:
         self._visit(body)
         for buffer, span in self._spans.items():
             if buffer in lasting:
-                span[1] = float("inf")
+                span[:] = 0, float("inf")
             elif (
                 buffer.nbytes.high <= SMALL_BYTES
             ):  # hand its space on only past a barrier that is there anyway

@@ -94,13 +94,6 @@ class Dataflow:
     def kept_loops(self, stage: Stage) -> list[Axis]:
         return [loop for loop in stage.loops if not self.reduces(stage, loop)]
 
-    def nested_loops(self, stage: Stage) -> list[Axis]:
-        """The serial loops that other stages may share: not those of one instruction, or a scan's own run."""
-        own = len(stage.instruction.inner) if stage.instruction else 2 * stage.in_bulk
-        if stage.is_scan and stage.bindings.get(stage.loops[-1]) == "unroll":
-            own = 1
-        return stage.serial[: len(stage.serial) - own]
-
     def sharing(self, stage: Stage, loop: Axis) -> set[Stage]:
         """The stages that run in one and the same loop over this axis."""
         consumers, found, stack = self.consumers(), {stage}, [stage]

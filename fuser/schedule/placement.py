@@ -174,11 +174,11 @@ def inline(flow: Dataflow, hoisted: Collection[Stage]) -> None:
     placed: dict[Stage, list[_Loop]] = {}
     for stage in reversed(flow.stages):
         loops: list[_Loop] = []
-        for depth, loop in enumerate(flow.nested_loops(stage) if consumers[stage] else ()):
+        for depth, loop in enumerate(stage.nested if consumers[stage] else ()):
             kinds = {user.bindings.get(loop) for user in (stage, *consumers[stage])}
             if flow.reduces(stage, loop) or VECTOR in kinds or (UNROLL in kinds and stage in hoisted):
                 break
-            if any(flow.nested_loops(user)[depth : depth + 1] != [loop] for user in consumers[stage]):
+            if any(user.nested[depth : depth + 1] != [loop] for user in consumers[stage]):
                 break
             hosts = {placed[user][depth].root for user in consumers[stage]}
             if len(hosts) > 1 and _depend_on_each_other(hosts, depth, placed, consumers):

@@ -12,6 +12,7 @@ from fuser.gpu import VECTOR_BYTES
 from fuser.ir.fusion import Fusion, Load, Reduction, Running, Store, Value
 from fuser.ir.index import ZERO, Axis, Expr, Variable, axis, ceil_div
 from fuser.ir.vectors import run_length
+from fuser.schedule.rewrites import online_softmax
 from fuser.schedule.schedule import Schedule
 
 
@@ -44,15 +45,16 @@ def clamp(value: int, low: int, high: int) -> int:
 class Traits:
     """`main` are the axes of the kernel's own work; each of `sides` is the axis of some work that rides along."""
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, main_axes: int = 1) -> None:
         self.fusion = fusion
         self.reduced = {a for value in fusion.values if isinstance(value, Reduction) for a in value.over}
         self.scanned = {value.along for value in fusion.values if isinstance(value, Running)}
         self.dot = next((v for v in fusion.values if isinstance(v, Reduction) and v.kind == "dot"), None)
-        count = 4 if self.dot else 2 if self.reduced or self.scanned else 1
+        count = 4 if self.dot else 2 if self.reduced or self.scanned else main_axes
         self.main, self.sides = fusion.axes[:count], fusion.axes[count:]
         loaded = {access.argument for access in fusion.accesses if isinstance(access, Load)}
         self.works_in_place = any(store.argument in loaded for store in fusion.stores)
+        self._in_rows: dict[Expr, Traits] = {}
         self._widths: dict[tuple, int] = {}
 
     def full_accesses(self, *axes: Axis) -> list[Load | Store]:
@@ -68,7 +70,10 @@ class Traits:
         return sum(access.dtype.itemsize for access in self.full_accesses(*axes) if isinstance(access, Load))
 
     def width_of(self, access: Load | Store, along: Axis, limit: int, shift: Expr = ZERO) -> int:
-        lane, run = axis("lane", limit), axis("run", ceil_div(along.extent + int(shift.high), limit))
+        lane, run = (
+            axis("probe.lane", limit),
+            axis("probe.run", ceil_div(along.extent + int(shift.high), limit)),
+        )
         offset = access.index.substitute({along: run.expr * limit + lane.expr - shift})
         return run_length(offset, lane, max(access.argument.alignment // access.dtype.itemsize, 1))
 
@@ -98,6 +103,18 @@ class Traits:
             before = (found[o] + (isinstance(o, Reduction)) for o in value.operands)
             found[value] = max(before, default=0)
         return found
+
+    def in_rows(self, width: Expr) -> Traits:
+        """Those of a pointwise fusion whose flat axis is cut into rows."""
+        if width not in self._in_rows:
+            row, col = axis("row", self.main[0].extent // width), axis("col", width)
+            self._in_rows[width] = Traits(self.fusion.with_split_axis(self.main[0], row, col), 2)
+        return self._in_rows[width]
+
+    @cached_property
+    def online(self) -> Traits:
+        """Those of the fusion when each softmax finds its maximum and its sum in one pass."""
+        return Traits(online_softmax(self.fusion))
 
     def is_needed_again(self, reduced: Axis) -> bool:
         return any(

@@ -96,6 +96,35 @@ def _one_plus(value: Value, op: str) -> Value | None:
     return None
 
 
+def _is_representable(value: Value, dtype: torch.dtype) -> bool:
+    """Whether rounding a float32 value to `dtype` provably changes nothing."""
+    if isinstance(value, Constant):
+        return ops.convert(value.value, dtype) == value.value
+    if not isinstance(value, Apply):
+        return False
+    if value.op in ("neg", "abs", "minimum", "maximum", "where"):
+        return all(
+            _is_representable(operand, dtype) for operand in value.operands if operand.dtype == value.dtype
+        )
+    return value.op == f"round_to_{ops.dtype_name(dtype)}" or (
+        value.op == "cast" and value.operands[0].dtype == dtype
+    )
+
+
+def _widened(b: ValueBuilder, narrow: Value) -> Value:
+    """A 16-bit value in float32, without ever leaving float32 if it came from there."""
+    if _is(narrow, "where"):
+        return b.apply("where", narrow.operands[0], *(_widened(b, side) for side in narrow.operands[1:]))
+    if not _is(narrow, "cast"):
+        return b.apply("cast", narrow, dtype=torch.float32)
+    wide = narrow.operands[0]
+    return (
+        wide
+        if _is_representable(wide, narrow.dtype)
+        else b.apply(f"round_to_{ops.dtype_name(narrow.dtype)}", wide)
+    )
+
+
 def cheaper_arithmetic(fusion: Fusion) -> Fusion:
     """Approximations whose error is far below a 16-bit result's rounding, and casts that pair up."""
     loose = _rounded_later(fusion)
@@ -104,8 +133,8 @@ def cheaper_arithmetic(fusion: Fusion) -> Fusion:
         if not isinstance(new, Apply):
             return None
         first, last = new.operands[0], new.operands[-1]
-        if new.op == "cast" and _is(first, "cast") and first.dtype in (torch.float16, torch.bfloat16):
-            return b.apply(f"round_to_{ops.dtype_name(first.dtype)}", first.operands[0])
+        if new.op == "cast" and first.dtype in (torch.float16, torch.bfloat16):
+            return _widened(b, first)
         if new.op == "div" and isinstance(last, Constant) and abs(math.frexp(last.value)[0]) == 0.5:
             if 2**-100 < abs(last.value) < 2**100:
                 return b.apply("mul", first, b.constant(1 / last.value, last.dtype))

@@ -237,7 +237,7 @@ class Schedule:
         stage.loops = [loop for loop in stage.loops if loop not in factored]
         stage.bindings = {loop: kind for loop, kind in stage.bindings.items() if loop not in factored}
         stage.operands = [Use(partial, part) for part in range(len(stage.dtypes))]
-        stage.reduced, stage.merges, stage.instruction = remaining, True, None
+        stage.reduced, stage.merges, stage.instruction, stage.batched = remaining, True, None, 0
         return partial
 
     def _insert(self, like: Stage, before: Stage | None, suffix: str, **changes: Any) -> Stage:
@@ -245,22 +245,27 @@ class Schedule:
         name = self.flow.new_name(f"{like.name.rsplit('_', 1)[0]}_{suffix}")
         fields = {"loops": list(like.loops), "bindings": dict(like.bindings), "shared_loops": ()} | changes
         stage = replace(like, name=name, **fields)
-        stages = self.flow.stages
-        stages.insert(stages.index(before) if before else stages.index(like) + 1, stage)
+        self._place(stage, like, before)
         return stage
+
+    def _place(self, stage: Stage, after: Stage, before: Stage | None) -> None:
+        stages = self.flow.stages
+        stages.insert(stages.index(before) if before else stages.index(after) + 1, stage)
 
     def _copy_of(self, stage: Stage, before: Stage | None, memory: str, operands: list) -> Stage:
         loops = self.flow.kept_loops(stage)
         bindings = {loop: kind for loop, kind in stage.bindings.items() if loop in loops}
-        plain = {"value": None, "reduced": (), "merges": False, "layout": None, "needs_vectors": False}
-        copy = self._insert(stage, before, memory, loops=loops, bindings=bindings, operands=operands, **plain)
-        copy.memory, copy.ends_launch, copy.instruction, copy.slots, copy.in_bulk = (
-            _checked(memory),
-            False,
-            None,
-            1,
-            False,
+        copy = Stage(
+            self.flow.new_name(f"{stage.name.rsplit('_', 1)[0]}_{_checked(memory)}"),
+            loops,
+            bindings,
+            value=None,
+            dtypes=stage.dtypes,
+            operands=operands,
+            axes=stage.axes,
+            memory=memory,
         )
+        self._place(copy, stage, before)
         return copy
 
     @primitive
@@ -333,6 +338,19 @@ class Schedule:
                 f"a pipeline needs a plain load into shared memory and at least 2 slots, unlike {stage}"
             )
         stage.slots, stage.in_bulk = slots, bulk
+
+    @primitive
+    def batch(self, stage: Stage, *axes: AxisRef) -> None:
+        """Summarize these innermost loops of a Welford or softmax reduction, and update its state only then."""
+        loops = [self.axis_of(stage, ref) for ref in axes]
+        is_run = all(self.flow.reduces(stage, loop) and stage.bindings.get(loop) == UNROLL for loop in loops)
+        if getattr(stage.value, "kind", None) not in ("welford", "softmax") or stage.merges:
+            raise ScheduleError(f"can't batch axes {loops}: {stage} is no Welford or softmax reduction")
+        if not is_run or stage.serial[len(stage.serial) - len(loops) :] != loops:
+            raise ScheduleError(
+                f"can't batch axes {loops}: they must be unrolled, reduced and innermost in {stage}"
+            )
+        stage.batched = len(loops)
 
     @primitive
     def tensorize(self, stage: Stage, m: AxisRef, n: AxisRef, k: AxisRef) -> Axis:

@@ -87,12 +87,21 @@ class Stage(Nest):
     needs_vectors: bool = False
     ends_launch: bool = False
     instruction: Instruction | None = None
+    batched: int = 0  # how many innermost loops a reduction summarizes before it updates its state
     slots: int = 1  # more than one makes its buffer circular, and fills it ahead of its consumers
     in_bulk: bool = False  # its two innermost loops are one copy by the tensor memory accelerator
 
     @property
     def producers(self) -> list[Stage]:
         return list(dict.fromkeys(operand.stage for operand in self.operands if isinstance(operand, Use)))
+
+    @property
+    def nested(self) -> list[Axis]:
+        """The serial loops that other stages may share: not those of one instruction, copy or run."""
+        own = len(self.instruction.inner) if self.instruction else 2 if self.in_bulk else self.batched
+        if self.is_scan and self.bindings.get(self.loops[-1]) == UNROLL:
+            own = 1
+        return self.serial[: len(self.serial) - own]
 
     @property
     def depth(self) -> int:

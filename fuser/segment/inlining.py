@@ -23,12 +23,14 @@ from fuser.ir.graph import (
     Tensor,
     is_dot,
 )
+from fuser.ir.layout import axes_of
 from fuser.ir.program import Sizes
 
 MAX_DEPTH = 60  # inlining recurses
 MAX_WORK = 400
 MAX_REPEATED_WORK = 64  # this bound keeps code size linear in the depth of the graph
 MAX_BROADCAST_WORK = 16
+MIN_RUN = 256
 LARGE = 1 << 20  # elements; below this, a launch costs more than arithmetic does
 CHEAP_OPS = {*ops.ARITHMETIC, *ops.COMPARISONS, *ops.INTEGER_ONLY, "where", "fma", "bitcast"}
 ALWAYS_ROOTS = (Reduce, Scan, Scatter)
@@ -82,6 +84,7 @@ class Inlining:
         self._sink: dict[Tensor, Tensor | None] = {}
         self._elements_read: dict[Tensor, int] = {}
         self._widest_read: dict[Tensor, int] = {}
+        self._repeated_in_runs: set[Tensor] = set()
         for tensor in reversed(tensors):
             consumers = dict.fromkeys(self.consumers[tensor])
             sinks = {self._sink[consumer] for consumer in consumers}
@@ -89,6 +92,19 @@ class Inlining:
             self._sink[tensor] = tensor if is_end else sinks.pop() if len(sinks) == 1 else None
             reads = [self._read_by(consumer, tensor) for consumer in consumers]
             self._elements_read[tensor], self._widest_read[tensor] = sum(reads), max(reads, default=0)
+
+            if consumers and all(map(self._repeats_in_runs, consumers)):
+                self._repeated_in_runs.add(tensor)
+
+    def _repeats_in_runs(self, consumer: Tensor) -> bool:
+        if consumer in self._repeated_in_runs:
+            return consumer not in self._written
+        if not isinstance(consumer, Relayout) or not is_view(consumer) or not consumer.rank:
+            return False
+        last = axes_of(consumer.shape)[-1]
+        return last.extent.high >= MIN_RUN and all(
+            last not in i.axes for i in consumer.pieces[0].read.indices
+        )
 
     def _read_by(self, consumer: Tensor, tensor: Tensor) -> int:
         if is_view(consumer) and consumer not in self._written:
@@ -144,4 +160,6 @@ class Inlining:
             and sum(cost.reads.values()) < 0.6 * self.numel[tensor] * sink.operands[0].dtype.itemsize
         ):
             return False
-        return cost.work > MAX_BROADCAST_WORK and self._widest_read[tensor] >= LARGE
+        # Along the innermost axis, a thread computes it once for all of its vectors.
+        limit = MAX_BROADCAST_WORK * (8 if tensor in self._repeated_in_runs else 1)
+        return cost.work > limit and self._widest_read[tensor] >= LARGE

@@ -9,6 +9,7 @@ from fuser.schedule.problem import Heuristic, Problem
 
 MAX_NORMALIZED_ROW = 1 << 18  # beyond this, two kernels move the same bytes on more blocks
 MAX_NORMALIZED_COLUMN = 8192
+MAX_KEPT_STATISTICS_ROW = 8192
 
 
 def refusal(summary: Summary, gpu: Gpu) -> str | None:
@@ -40,4 +41,10 @@ def choose(problem: Problem, gpu: Gpu) -> Heuristic:
     row, col = traits.main
     if row in traits.reduced:
         return columns.choose(problem, gpu)
-    return persistent.choose(problem, gpu) if traits.is_needed_again(col) else rows.choose(problem, gpu)
+    # The statistics of a softmax, without the softmax itself, stream. Short rows still do better in registers.
+    streams = problem.extent(col) > MAX_KEPT_STATISTICS_ROW and not traits.online.is_needed_again(col)
+    return (
+        persistent.choose(problem, gpu)
+        if traits.is_needed_again(col) and not streams
+        else rows.choose(problem, gpu)
+    )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fuser.gpu import KIB, Gpu
+from fuser.gpu import KIB, WARP, Gpu
 from fuser.ir.fusion import Load
 from fuser.ir.index import Expr
 from fuser.schedule.cuda.rows import MIN_BLOCK, Rows
@@ -82,14 +82,21 @@ def choose(problem: Problem, gpu: Gpu) -> Heuristic:
     vector, shift = row_vectors(problem)
     vectors = -(-(problem.extent(col) + int(shift.high)) // vector)
     # Each load in flight needs an address and a predicate as well, which tells most on single elements.
-    steps = min(max(ROW_REGISTERS // (vector * traits.kept_words), 1), 16)
-    wanted = max(power_of_two_above(vectors / steps), fewest_threads(vectors, vector))
+    most = min(max(ROW_REGISTERS // (vector * traits.kept_words), 1), 16)
+    wanted = max(power_of_two_above(vectors / most), fewest_threads(vectors, vector))
     threads = min(wanted, max_threads(gpu))
     # A peer might still be reading what another overwrites.
     if wanted // threads <= (1 if traits.works_in_place else gpu.max_cluster):
         steps = max(-(-vectors // wanted), 1)
-        steps = steps if col.extent.value else power_of_two_above(steps)  # fewer kernels for varying widths
-        return InRegisters(vector, shift, threads, steps, wanted // threads)
+        cluster = wanted // threads
+        if not col.extent.value:  # fewer kernels for varying widths
+            steps = power_of_two_above(steps)
+        elif threads > WARP:  # whole warps that a row doesn't need would only compute zeros
+            threads, steps = min(
+                ((WARP * -(-vectors // (WARP * cluster * count)), count) for count in range(steps, most + 1)),
+                key=lambda choice: (choice[0] * choice[1], choice[0]),
+            )
+        return InRegisters(vector, shift, threads, steps, cluster)
     rows = Rows(vector, shift, threads, loads_in_flight(traits, vector, row, col))
     chunk = threads * rows.unroll
     elements = -(-vectors // chunk) * chunk * vector * max(MIN_BLOCK // threads, 1)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fuser.gpu import Gpu
-from fuser.schedule.cuda.tiling import finish, loads_in_flight
+from fuser.gpu import MAX_GRID, Gpu
+from fuser.ir.digits import as_digit
+from fuser.ir.index import ONE, Expr, divides
+from fuser.schedule.cuda.tiling import MIN_PEELED_ROW, finish, loads_in_flight, peel, row_vectors
 from fuser.schedule.problem import Problem, Traits
 from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
@@ -30,9 +32,47 @@ class Pointwise:
         return finish(s, traits, nest)
 
 
-def choose(problem: Problem, gpu: Gpu) -> Pointwise:
+@dataclass(frozen=True)
+class ByRows:
+    """Where vectors would straddle rows, what is broadcast along a row would be computed for each element."""
+
+    width: Expr
+    vector: int
+    shift: Expr
+    unroll: int
+    name = "pointwise rows"
+
+    def apply(self, traits: Traits) -> Schedule:
+        traits = traits.in_rows(self.width)
+        s, (row, col) = Schedule(cheaper_arithmetic(traits.fusion)), traits.main
+        nest = s.nest(row, col)
+        levels = ("step", self.unroll, UNROLL), ("thread", THREADS, "thread.x"), ("lane", self.vector, VECTOR)
+        tile(s, nest, peel(s, nest, col, self.shift), ("part", "block.x"), *levels)
+        s.parallelize(nest, row, "block.y")
+        s.transform_like(nest, stages_along(s, [row, col]))
+        return finish(s, traits, nest)
+
+
+def _ragged_width(problem: Problem, vector: int) -> Expr | None:
+    """The length of the long rows along which something is broadcast, if vectors don't divide it."""
+    (flat,) = problem.traits.main
+    for expr in problem.traits.fusion.expressions:
+        for monomial in expr.terms:
+            digit = as_digit(monomial[0], ONE) if monomial else None
+            if digit and digit.axis == flat and not divides(vector, digit.unit):
+                width = digit.unit.evaluate(problem.sizes)
+                if width >= MIN_PEELED_ROW and problem.extent(flat) // width <= MAX_GRID[1]:
+                    return digit.unit
+    return None
+
+
+def choose(problem: Problem, gpu: Gpu) -> Pointwise | ByRows:
     traits, (flat,) = problem.traits, problem.traits.main
     vector = traits.vector_width(flat)
+    if not traits.sides and (width := _ragged_width(problem, vector)):
+        rows = traits.in_rows(width)
+        vector, shift = row_vectors(Problem(rows, problem.sizes))
+        return ByRows(width, vector, shift, loads_in_flight(rows, vector, *rows.main))
     # A pointwise kernel runs at full occupancy, so each thread needs only half the usual loads.
     unroll = max(loads_in_flight(traits, vector, flat) // 2, 1)
     fills_gpu = problem.extent(flat) >= vector * unroll * gpu.sms * gpu.threads_per_sm

@@ -8,7 +8,7 @@ from fuser.gpu import Gpu
 from fuser.ir.index import Expr, Variable
 from fuser.schedule.cuda.tiling import fewest_threads, finish, loads_in_flight, max_threads, peel, row_vectors
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
-from fuser.schedule.rewrites import cheaper_arithmetic
+from fuser.schedule.rewrites import cheaper_arithmetic, online_softmax
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
 from fuser.schedule.tiling import SPLITS, Level, stages_along, tile
@@ -47,7 +47,7 @@ class Rows:
         return nest
 
     def apply(self, traits: Traits) -> Schedule:
-        s = Schedule(cheaper_arithmetic(traits.fusion))
+        s = Schedule(cheaper_arithmetic(online_softmax(traits.fusion)))
         return finish(s, traits, self.nest(s, traits))
 
 
@@ -61,4 +61,5 @@ def choose(problem: Problem, gpu: Gpu) -> Rows:
     unroll = min(unroll, power_of_two_above(vectors / threads))
     blocks = -(-rows // max(MIN_BLOCK // threads, 1))
     splits = min(BLOCKS_PER_SM * gpu.sms // max(blocks, 1), vectors // (2 * threads * unroll))
+    splits = splits if 2 * blocks < 3 * gpu.sms else 1  # by then enough loads are in flight
     return Rows(vector, shift, threads, unroll, splits > 1, {SPLITS: max(splits, 1)})

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 from fuser.gpu import VECTOR_BYTES, WARP, Gpu
 from fuser.ir.fusion import Load
-from fuser.ir.index import ZERO, Axis, Expr
+from fuser.ir.index import ZERO, Axis, Expr, product
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above, power_of_two_below
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import THREADS, VECTOR, Nest, Stage
+from fuser.schedule.stage import THREADS, UNROLL, VECTOR, Nest, Stage
 from fuser.schedule.tiling import stages_along, tile
 
 BYTES_IN_FLIGHT = 64  # for each thread; at half occupancy that makes 64 KiB an SM
 MIN_PEELED_ROW = 2048
+MIN_RUN = 4
 
 
 def max_threads(gpu: Gpu) -> int:
@@ -65,11 +66,25 @@ def finish(s: Schedule, traits: Traits, nest: Nest, hoisted: Sequence[Stage] = (
             (f"{side}_lane", traits.vector_width(side), VECTOR),
         )
         s.transform_like(own, stages_along(s, [side]))
+    for stage in s.stages:
+        _batch_runs(s, stage)
     partials = [finish_in_last_block(s, stage) for stage in grid_reductions(s)]
     main = {a for a in traits.main if a.extent.value != 1}
     loads = [stage for stage in s.stages if isinstance(stage.value, Load) and main <= stage.value.axes]
     s.inline([*hoisted, *partials, *(stage for stage in loads if _is_streamed(stage, traits))])
     return s
+
+
+def _batch_runs(s: Schedule, stage: Stage) -> None:
+    if getattr(stage.value, "kind", None) in ("welford", "softmax") and not stage.merges:
+        run = [
+            loop
+            for loop in stage.serial
+            if s.flow.reduces(stage, loop) and stage.bindings.get(loop) == UNROLL
+        ]
+        if product(loop.extent for loop in run).constant >= MIN_RUN:
+            s.reorder(stage, *(loop for loop in stage.serial if loop not in run), *run)
+            s.batch(stage, *run)
 
 
 def _is_streamed(load: Stage, traits: Traits) -> bool:

@@ -66,7 +66,11 @@ def _vector(traits: Traits, digit: Digit, odd: list[Load | Store]) -> int:
     accesses = traits.full_accesses(digit.axis)
     width = VECTOR_BYTES // max(access.dtype.itemsize for access in accesses)
     while width > 1:
-        lane, run, low = axis("lane", width), axis("run", digit.axis.extent), axis("low", digit.unit)
+        lane, run, low = (
+            axis("probe.lane", width),
+            axis("probe.run", digit.axis.extent),
+            axis("probe.low", digit.unit),
+        )
         crossing = {digit.axis: (run.expr * width + lane.expr) * digit.unit + low.expr}
         widths = [
             run_length(
