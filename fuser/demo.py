@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from timeit import timeit
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fuser
+from fuser.debug.text import table
 from fuser.errors import FuserError
 from fuser.runtime import driver
 
 TOLERANCE = 1e-4
+ROUNDS = 5
 
 
 class Block(nn.Module):
@@ -51,3 +57,25 @@ def main() -> None:
     print(f"\n{len(seen.launches)} generated kernels ran. Largest error against eager: {error:.1e}")
     if not error <= TOLERANCE:
         raise FuserError(f"the result should be within {TOLERANCE} of eager's. Please report this")
+    if device == "cpu":
+        _race_on_cpu(block, torch.randn(8, 512, 256))
+
+
+def _race_on_cpu(block: Block, x: Tensor) -> None:
+    rows = x.repeat(2, 1, 4)
+    cases: dict[str, tuple[Callable[[Tensor], Tensor], Tensor]] = {
+        "the whole block": (block, x),
+        "SwiGLU": (lambda x: F.silu(x[..., :512]) * x[..., 512:], rows),
+        "masked softmax": (lambda x: (x * 0.125).masked_fill(x > 2, -torch.inf).softmax(-1), rows),
+        "GELU and layer norm": (lambda x: F.layer_norm(F.gelu(x) + x, x.shape[-1:]), rows),
+    }
+    lines: list[list[object]] = [["native kernels", "eager ms", "fuser ms", "speed-up"]]
+    for name, (fn, given) in cases.items():
+        fused = torch.compile(fn, backend="fuser", options={"target": "auto"}, dynamic=False)
+        torch.testing.assert_close(fused(given), fn(given), rtol=TOLERANCE, atol=TOLERANCE)
+        rounds = [[timeit(partial(run, given), number=1) * 1e3 for run in (fn, fused)] for _ in range(ROUNDS)]
+        theirs, ours = map(min, zip(*rounds))
+        lines.append([name, f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.1f}x"])
+    print(
+        f"\nMeasured on this CPU, with {torch.get_num_threads()} threads, best of {ROUNDS}:\n{table(lines)}"
+    )

@@ -7,16 +7,14 @@ from typing import Any
 
 import torch
 
-from fuser.backend import CompiledGraph
+from fuser.backend import CompiledGraph, generators_for
 from fuser.capture.rehearsal import graphs_of
 from fuser.debug.steps import KernelReport, Step, steps_of
 from fuser.gpu import Gpu
 from fuser.options import resolve_options
 from fuser.report import Report
 from fuser.runtime.executor import SegmentsFailed
-from fuser.runtime.generator import CudaGenerator
 from fuser.runtime.kernel_cache import SizedVariant
-from fuser.runtime.sim_target import SimTarget
 from fuser.runtime.tensors import alignments
 
 
@@ -25,12 +23,15 @@ def explain(
 ) -> Report:
     """Compile `fn(*args)` for `arch` (by default FUSER_ARCH, or sm_90). Tensors may be real or meta.
 
+    `arch="cpu"` stands for this machine's CPU: a kernel's `source` is then LLVM IR, and `cubin` an object file.
     With `backward`, floating-point arguments count as needing gradients, and backward kernels are listed too.
     """
     dynamic = bool(options.pop("dynamic", False))
-    settled = resolve_options({**options, "arch": arch})
-    generator = CudaGenerator(SimTarget(settled), settled)
-    report = Report(settled.gpu.arch, getattr(fn, "__name__", type(fn).__name__))
+    settled = resolve_options(
+        options | ({"target": "auto"} if arch == "cpu" else {"target": "sim", "arch": arch})
+    )
+    generator = generators_for(settled)(torch.device("cpu"))
+    report = Report("cpu" if arch == "cpu" else settled.gpu.arch, getattr(fn, "__name__", type(fn).__name__))
     for phase, module in graphs_of(fn, args, backward, dynamic):
         if backward or phase == "forward":
             report.steps += _steps(CompiledGraph(module, phase, lambda device: generator, settled))
@@ -42,7 +43,7 @@ def _variants(graph: CompiledGraph) -> list[SizedVariant]:
     while True:
         program = graph.executor.program
         starts = {
-            slot: alignments(example.storage_offset() * example.element_size())[0]
+            slot: alignments(int(example.storage_offset()) * example.element_size())[0]
             for slot, example in zip(program.inputs, examples)
             if isinstance(example, torch.Tensor) and isinstance(example.storage_offset(), int)
         }

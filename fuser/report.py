@@ -72,5 +72,7 @@ class Report:
             rows.append(
                 [k.name, k.phase, k.scheduler, grid, block, k.shared_bytes, k.registers, k.spill_bytes]
             )
+        if self.arch == "cpu":  # LLVM doesn't report on registers
+            rows = [[*rows[0][:3], "tasks", "lanes", "workspace"], *(row[:-2] for row in rows[1:])]
         reasons = [f"  {f.op} x{count}: {f.reason}" for f, count in Counter(self.fallbacks).items()]
         return "\n".join([heading, *([table(rows)] if self.kernels else []), *totals, *reasons])

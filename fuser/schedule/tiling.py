@@ -39,17 +39,26 @@ def stages_along(s: Schedule, axes: Sequence[Axis]) -> list[Stage]:
     return [stage for stage in s.stages if not {*stage.axes, *stage.reduced}.isdisjoint(axes)]
 
 
-def separate_passes(s: Schedule, traits: Traits, reduced: Sequence[Axis], keep: Sequence[Stage] = ()) -> None:
-    """Let each pass over the reduced axes compute what it needs anew, from memory or from `keep`."""
+def separate_passes(
+    s: Schedule, traits: Traits, reduced: Sequence[Axis], keep: Sequence[Stage] = ()
+) -> dict[float, list[Stage]]:
+    """Let each pass over the reduced axes compute what it needs anew, from memory or from `keep`.
+
+    Returns the stages in which each pass ends. One that is kept belongs to the first pass that needs it.
+    """
     ends: dict[float, list[Stage]] = {}
     for stage in stages_along(s, reduced):
         if stage.value and (stage.is_store or stage.is_reduction):
             # What is overwritten may be loaded again until the last pass.
             number = float("inf") if s.flow.overwritten_by(stage) else traits.passes[stage.value]
             ends.setdefault(number, []).append(stage)
+    for stage in keep:
+        if stage.value and not stage.is_load:
+            ends.setdefault(min(traits.needed_in[stage.value]), []).append(stage)
     kept = [*keep, *(stage for stage in s.stages if set(reduced).isdisjoint(stage.axes))]
     for number in sorted(ends)[1:]:
         s.recompute(ends[number], kept)
+    return ends
 
 
 def contiguous_digit(access: Value | None, flat: Axis) -> Digit | None:

@@ -51,11 +51,12 @@ class Rows:
             )
         s.transform_like(nest, stages_along(s, [row, *digits[col]]))
         rewritten = Traits(s.flow.fusion)
-        held = _worth_keeping(rewritten) if self.keeps else set()
+        held = _worth_keeping(rewritten) if self.keeps and self.in_cache else set()
         kept = [stage for stage in s.stages if stage.value in held]
-        for stage in kept:
-            s.set_memory(stage, "shared")
-        separate_passes(s, rewritten, digits[col], kept)
+        for ends in separate_passes(s, rewritten, digits[col], kept).values():
+            own = s.flow.upstream(ends, lambda stage: stage.is_reduction)
+            for stage in (stage for stage in kept if stage in ends):
+                s.cache_read(stage, "shared", [user for user in s.flow.consumers()[stage] if user not in own])
         if strip.extent.value != 1:
             for stage in filter(rounds_at_each_step, s.stages):
                 s.rfactor(stage, step)
@@ -83,7 +84,7 @@ def _worth_keeping(traits: Traits) -> set[Value]:
         kept.update(o for o in operands if min(needed_in[o]) < first and costs[o] >= WORTH_KEEPING)
         if value in needed_in:
             costs[value] = _cost(value) + sum(costs[o] for o in operands if o not in kept)
-    return {value for value in kept if value.axes >= traits.reduced}
+    return {value for value in kept if value.axes >= traits.reduced and not isinstance(value, Load)}
 
 
 def choose(problem: Problem, cpu: Cpu) -> Rows:
@@ -93,5 +94,5 @@ def choose(problem: Problem, cpu: Cpu) -> Rows:
     strips = cols // max(min(vectors.runs[0][1].evaluate(problem.sizes), STRIP_ELEMENTS), 1)
     splits = 1 if needed_again else splits_for(problem.extent(row), cols, strips, cpu)
     in_cache = cols <= MAX_CACHED_ROW and splits == 1
-    keeps = in_cache and needed_again and cols <= MAX_KEPT_ROW
+    keeps = needed_again and cols <= MAX_KEPT_ROW
     return Rows(vectors, needed_again, in_cache, keeps, splits > 1, {SPLITS: splits})

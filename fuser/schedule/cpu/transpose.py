@@ -51,7 +51,12 @@ class Transpose:
 
 def choose(problem: Problem, cpu: Cpu) -> Transpose | None:
     traits, (flat,) = problem.traits, problem.traits.main
-    digits = Counter(d for access in traits.full_accesses(flat) if (d := contiguous_digit(access, flat)))
+    large = [
+        a
+        for a in traits.full_accesses(flat)
+        if 4 * a.argument.span.evaluate(problem.sizes) >= problem.extent(flat)
+    ]
+    digits = Counter(d for access in large if (d := contiguous_digit(access, flat)))
     if not digits or traits.works_in_place:
         return None
     digit, vectors = digits.most_common(1)[0][0], vectors_along(problem, cpu, flat)
