@@ -12,7 +12,7 @@ RUN = $(VENV)/bin/python -m
 # Named after everything that decides what is installed, since a fresh clone's file times say nothing.
 STAMP := $(VENV)/installed-$(firstword $(shell echo '$(CURDIR) $(PINS) $(EXTRAS)' | cat - setup.py | cksum))
 
-.PHONY: test demo lint test-versions
+.PHONY: test demo lint opinfo models test-versions
 
 test: $(STAMP)
 	$(RUN) pytest -n 2 $(PYTEST_ARGS)
@@ -24,6 +24,18 @@ lint: $(STAMP)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+
+# All of OpInfo. It resumes from build/, and rewrites the table in the docs.
+opinfo: $(STAMP)
+	$(RUN) tools.opinfo --table docs/operators.md
+
+# Longer runs than the tests have time for. The last downloads distilgpt2.
+TORCHRUN = $(RUN) torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
+models: $(STAMP)
+	$(RUN) tools.train_gpt
+	$(TORCHRUN) -m tools.train_gpt --parallel ddp
+	$(TORCHRUN) -m tools.train_gpt --parallel fsdp
+	$(RUN) tools.generate
 
 # The oldest torch, the CUDA 12 compiler and bindings, and the newest torch.
 test-versions:

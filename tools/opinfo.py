@@ -71,7 +71,7 @@ def as_function(entry: Any, sample: Any) -> tuple[Function, list[Tensor]]:
 
 
 def compiled(function: Function, options: dict[str, Any], use_dynamo: bool) -> Function:
-    """Dynamo takes longer than all the rest, so by default only what needs its graph breaks goes through it."""
+    """Dynamo about doubles the time, so by default only what needs its graph breaks goes through it."""
 
     def call(*tensors: Tensor) -> list:
         if not use_dynamo:

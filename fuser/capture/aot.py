@@ -49,6 +49,6 @@ def compile_phases(
         fw_compiler=for_phase("forward"),
         bw_compiler=for_phase("backward"),
         partition_fn=split,
-        decompositions=decompositions(training=wants_grad and torch.is_grad_enabled()),
+        decompositions=decompositions(module, training=wants_grad and torch.is_grad_enabled()),
         keep_inference_input_mutations=True,
     )(module, example_inputs)

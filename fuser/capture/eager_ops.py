@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 import torch
+from torch import fx
 
 _LIBRARY = {
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "_addmm_activation"),
@@ -51,6 +52,19 @@ def is_view(target: Any) -> bool:
     return getattr(target, "is_view", False) or name_of(target) == "aten._unsafe_view"
 
 
+def producer(node: fx.Node) -> fx.Node:
+    """The call itself, or the one whose result it picks from."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def is_copy(target: Any) -> bool:
+    return name_of(target) in ("aten._to_copy", "aten.copy", "aten.copy_")
+
+
+def is_wait(target: Any) -> bool:
+    return is_library(target) and _parts(target)[1] == "wait_tensor"
+
+
 def does_no_work(target: Any) -> bool:
     name = _parts(target)[1]
     return (
@@ -62,7 +76,7 @@ def does_no_work(target: Any) -> bool:
 
 
 def has_effect(target: Any) -> bool:
-    """Such calls keep their order: every rank must meet its collectives, and a seed its draws, in one sequence."""
+    """Such calls keep their order, so that all ranks meet their collectives, and a seed its draws, alike."""
     namespace, name = _parts(target)
     if not isinstance(target, torch._ops.OpOverload):
         return isinstance(target, torch._ops.HigherOrderOperator)

@@ -7,6 +7,7 @@ doesn't know which ops fuser fuses, and so which tensors reach memory anyway.
 from __future__ import annotations
 
 import operator
+from contextlib import suppress
 from typing import Any
 from unittest import mock
 
@@ -59,7 +60,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.Gra
 
 
 def _is_view(node: fx.Node) -> bool:
-    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    source = eager_ops.producer(node)
     return eager_ops.is_view(source.target) and source.target in LOWERINGS
 
 
@@ -99,65 +100,72 @@ def _between_kernels(graph: fx.Graph, forward: Any) -> set[fx.Node]:
     return found
 
 
-def _choose_saved(graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[fx.Node]:
-    is_ordinary = (
-        isinstance(node.meta.get("val"), (torch.Tensor, *_SIZES))
-        for node in graph.find_nodes(op="placeholder")
-    )
-    if memory_budget != 1 or not all(is_ordinary):
-        return _torchs_choice(graph, info, memory_budget)
-    forward = {*info.required_fw_nodes, *info.inputs}
-    # Cheap work that needs no gradient may move to the forward pass, as to save a mask in place of its source.
-    backward: set[fx.Node] = set()
+def _passes(graph: fx.Graph, info: Any) -> tuple[set[fx.Node], set[fx.Node]]:
+    """What each pass must compute. The rest is cheap and needs no gradient, as a mask, so either may."""
+    forward, backward = {*info.required_fw_nodes, *info.inputs}, set[fx.Node]()
     for node in graph.nodes:
-        is_pinned = (
-            node in info.required_bw_nodes or not _is_cheap(node) or backward & {*node.all_input_nodes}
-        )
-        if node not in forward and node.op != "output" and is_pinned:
+        if eager_ops.producer(node) in forward:
+            forward.add(node)
+        elif node in info.required_bw_nodes or not _is_cheap(node) or backward & {*node.all_input_nodes}:
             backward.add(node)
-    stored = _between_kernels(graph, forward)
-    returned = set(graph.output_node().all_input_nodes)
-    overwritten = {n.args[0] for n in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    return forward, backward - {graph.output_node()}
 
-    def cost(node: fx.Node) -> int | None:
+
+class _Costs:
+    def __init__(self, graph: fx.Graph, forward: set[fx.Node]) -> None:
+        self.forward, self.stored = forward, _between_kernels(graph, forward)
+        self.returned = set(graph.output_node().all_input_nodes)
+        self.overwritten = {
+            n.args[0] for n in graph.find_nodes(op="call_function", target=aten.copy_.default)
+        }
+
+    def of_saving(self, node: Any) -> int | None:
+        """None if it can't be saved."""
         if _is_size(node):
             return 1 if isinstance(node.meta["val"], torch.SymInt) else _LAST_RESORT
         if not isinstance(node.meta.get("val"), torch.Tensor) or partitioners.must_recompute(node):
             return None
-        if _is_view(node) and node.meta.get("recompute") != CheckpointPolicy.MUST_SAVE:
+        if _is_view(node) and not _is_pinned(node):
             return None
-        is_free = node in stored or node in returned or any(u in returned and _is_view(u) for u in node.users)
-        rate = _LAST_RESORT if node in overwritten else _READ if is_free else _WRITE_AND_READ
-        return (rate + min(node.dist_from_bw, 50)) * max(partitioners._size_of(node), 1)  # type: ignore[attr-defined]
+        is_returned = any(n in self.returned for n in (node, *filter(_is_view, node.users)))
+        rate = _READ if is_returned or node in self.stored else _WRITE_AND_READ
+        # Of equal choices, the one nearest to the backward pass leaves it the least work.
+        rate = _LAST_RESORT if node in self.overwritten else rate + min(node.dist_from_bw, 50)
+        return rate * max(partitioners._size_of(node), 1)
 
-    def must_be_saved(node: fx.Node) -> bool:
-        if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE and node.op != "get_attr":
+    def can_repeat(self, node: fx.Node) -> bool:
+        if node.op == "placeholder" or _is_pinned(node):
+            return False
+        if partitioners.must_recompute(node) or node.target is operator.getitem:
             return True
-        if partitioners.must_recompute(node) or node.op == "get_attr" or node.target is operator.getitem:
-            return node.op == "placeholder"
-        if _is_view(node) or _is_size(node) or node not in forward:
-            return not _is_cheap(node)
-        return not _is_cheap(node) or (node in stored and bool(node.all_input_nodes))
+        is_a_kernels_result = node in self.forward and node in self.stored and not _is_view(node)
+        return _is_cheap(node) and not (is_a_kernels_result and node.all_input_nodes and not _is_size(node))
 
-    # Only what lies between the backward pass and the nearest nodes that must be saved is in question.
-    flow = nx.DiGraph()
-    flow.add_nodes_from(("source", "sink"))
+
+def _is_pinned(node: fx.Node) -> bool:
+    return node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE and node.op != "get_attr"
+
+
+def _choose_saved(graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[fx.Node]:
+    forward, backward = _passes(graph, info)
+    costs, flow = _Costs(graph, forward), nx.DiGraph()  # type: ignore[var-annotated]
+    # Only what lies between the backward pass and the nearest nodes that it can't repeat is in question.
     needed = {source for node in backward for source in node.all_input_nodes} | set(info.required_bw_nodes)
-    pending = [
-        node for node in graph.nodes if node in needed and node not in backward and node.op != "output"
-    ]
+    pending = [n for n in graph.nodes if n in needed and n not in backward and n.op != "output"]
+    flow.add_nodes_from(("source", "sink"))
     flow.add_edges_from(((node, "out"), "sink") for node in pending)
     while pending:
         if flow.has_edge(((node := pending.pop()), "in"), (node, "out")):
             continue
-        flow.add_edge((node, "in"), (node, "out"), **({} if (c := cost(node)) is None else {"capacity": c}))
-        if must_be_saved(node):
-            flow.add_edge("source", (node, "in"))
-        else:
+        cost = costs.of_saving(node)
+        flow.add_edge((node, "in"), (node, "out"), **({} if cost is None else {"capacity": cost}))
+        if costs.can_repeat(node):
             flow.add_edges_from(((source, "out"), (node, "in")) for source in node.all_input_nodes)
             pending += node.all_input_nodes
-    try:
-        _, (before, after) = nx.minimum_cut(flow, "source", "sink")
-    except nx.NetworkXUnbounded:  # backward needs something that is neither a tensor nor a size
-        return _torchs_choice(graph, info, memory_budget)
-    return [node for node in graph.nodes if (node, "in") in before and (node, "out") in after]
+        else:
+            flow.add_edge("source", (node, "in"))
+    if memory_budget == 1:
+        with suppress(nx.NetworkXUnbounded):  # backward needs an object that is neither a tensor nor a size
+            _, (before, after) = nx.minimum_cut(flow, "source", "sink")
+            return [node for node in graph.nodes if (node, "in") in before and (node, "out") in after]
+    return _torchs_choice(graph, info, memory_budget)

@@ -43,7 +43,7 @@ class Symbols:
                 self.sources.append(SizeSource(self._variables[expr], position, accessor))
 
     def _new_variable(self, value: torch.SymInt) -> Variable:
-        low = value.node.shape_env.bound_sympy(value.node.expr).lower
+        low = value.node.shape_env.bound_sympy(value.node.expr).lower  # type: ignore[union-attr]
         variable = size(f"s{len(self.hints)}", int(low) if isinstance(low, sympy.Integer) else -math.inf)
         self.hints[variable] = 1024 if value.node.hint is None else int(value.node.hint)
         return variable

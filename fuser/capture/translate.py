@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C._dynamo.guards import _reinterpret_tensor
+from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves
 
 from fuser.capture import eager_ops
@@ -186,52 +186,56 @@ class _Translator:
             return self._eagerly(node, example, refusal)
 
     def _lazily(self, node: fx.Node, example: Any) -> Any:
-        in_place = node.target is aten.copy_.default
+        in_place, is_list = node.target is aten.copy_.default, isinstance(example, list | tuple)
         lowering = LOWERINGS.get(aten.copy.default if in_place else node.target)
-        results = list(example) if isinstance(example, list | tuple) else [example]
+        results = list(example) if is_list else [example]
         tensors = [result for result in results if isinstance(result, torch.Tensor)]
         if lowering is None or not tensors:
             raise Unsupported("fuser has no lowering for it")
+        site, base = self._site(node, tensors), self._view_base(node, tensors)
+        if in_place and node.args[0] not in self.placeholders:
+            raise Unsupported("it overwrites something other than an input")
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: self._operand(arg, node, site.device))
+        if all(ZERO in shape for shape in site.shapes):
+            made: Any = [0] * len(results)
+        else:
+            made = lowering(site, *args, **kwargs) if is_list else [lowering(site, *args, **kwargs)]
+        held: list[Any] = []
+        for result, value in zip(results, made, strict=True):
+            if result is not None:
+                value = full(self.symbols.convert_all(result.shape) or (), value, result.dtype)
+                self.origins.update(dict.fromkeys(in_order([value], self.seen), node))
+            held.append(None if result is None else Held(result, self.position, value, base=base))
+        if in_place:
+            self.steps.append((self.position, Write(held[0].tensor, args[0], in_place=True)))  # type: ignore[arg-type]
+        return held if is_list else held[0]
+
+    def _site(self, node: fx.Node, tensors: list[torch.Tensor]) -> Site:
+        """Raises if kernels can't make these results."""
+        device = tensors[0].device
         if node in self.refused:
             raise Unsupported("its kernel failed to compile")
-        device, is_view = tensors[0].device, eager_ops.is_view(node.target)
         if obstacle := next(filter(None, map(self._obstacle, tensors)), None):
             raise Unsupported(obstacle)
         if self._is_host_scalar(node) or not self.has_kernels(device):
             raise Unsupported(f"fuser makes no kernels for {device.type} tensors")
-        base = self.values[node.args[0]] if is_view or in_place else None  # type: ignore[index]
-        base = base and (base.base or base)
-        if is_view and any(self._view_offset(tensor, base) is None for tensor in tensors):
-            raise Unsupported("its offset depends on data")
-        if in_place and not (base is self.values[node.args[0]] and node.args[0] in self.placeholders):  # type: ignore[index]
-            raise Unsupported("it overwrites something other than an input")
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: self._operand(arg, node, device))
-        shapes = [self.symbols.convert_all(tensor.shape) or () for tensor in tensors]
         examples: Any = fx.map_arg((node.args, node.kwargs), _example)
         if complaint := rejection(node.target, *examples):
-            raise (Rejected if device.type == "cpu" else Unsupported)(
-                f"eager on the CPU rejects it: {complaint}"
-            )
+            raise (Rejected if device.type == "cpu" else Unsupported)(f"eager on the CPU says: {complaint}")
+        shapes = [self.symbols.convert_all(tensor.shape) or () for tensor in tensors]
         deterministic = self.module.meta.get(DETERMINISTIC, False)
         policy = partial(self.takes_product, device)
-        site = Site(
+        return Site(
             shapes, [t.dtype for t in tensors], examples[0], device, deterministic, self.symbols.hints, policy
         )
-        if all(ZERO in shape for shape in shapes):
-            made = [0] * len(results) if isinstance(example, list | tuple) else 0
-        else:
-            made = lowering(site, *args, **kwargs)
-        held: list[Held | None] = []
-        for result, value in zip(results, made if isinstance(example, list | tuple) else [made], strict=True):
-            if result is not None:
-                value = full(self.symbols.convert_all(result.shape) or (), value, result.dtype)
-                self.origins.update(dict.fromkeys(in_order([value], self.seen), node))
-            held.append(
-                None if result is None else Held(result, self.position, value, base=base if is_view else None)
-            )
-        if in_place and held[0] and held[0].tensor:
-            self.steps.append((self.position, Write(held[0].tensor, base.slot, in_place=True)))
-        return held if isinstance(example, list | tuple) else held[0]
+
+    def _view_base(self, node: fx.Node, tensors: list[torch.Tensor]) -> Held | None:
+        if not eager_ops.is_view(node.target):
+            return None
+        source = self.values[node.all_input_nodes[0]]
+        if any(self._view_offset(tensor, source.base or source) is None for tensor in tensors):
+            raise Unsupported("its offset depends on data")
+        return source.base or source
 
     def _operand(self, argument: fx.Node, user: fx.Node, device: torch.device) -> Any:
         value = self.values[argument]
@@ -270,11 +274,7 @@ class _Translator:
         target, args = node.target, self._in_memory(node.args)
         examples = tree_leaves([_example(n) for n in (node, *node.all_input_nodes)])
         devices = {e.device for e in examples if isinstance(e, torch.Tensor)}
-        is_transfer = len(devices) > 1 and target in (
-            aten._to_copy.default,
-            aten.copy.default,
-            aten.copy_.default,
-        )
+        is_transfer = len(devices) > 1 and eager_ops.is_copy(target)
         call = self._add_call(
             target, args, self._in_memory(node.kwargs), self._new_slot(example), origin=node
         )
@@ -291,18 +291,16 @@ class _Translator:
             or self._is_host_scalar(node)
         ):
             call.role, call.reason = "fallback", str(refusal)
-        if (
-            eager_ops.is_view(target)
-            or call.mutates
-            or (target is operator.getitem and eager_ops.is_view(node.args[0].target))
-        ):
+        if call.mutates or eager_ops.is_view(eager_ops.producer(node).target):
             call.aliases = call.reads[0]
+        if eager_ops.is_wait(target):  # until then the collective may still be reading its operands
+            call.reads += slots_in(self._in_memory(eager_ops.producer(node.all_input_nodes[0]).args))
         return self._held(example, call.result)
 
 
 def _needed(steps: list[Call | Write], outputs: list[Any]) -> list[Call | Write]:
     live: set[Any] = set(slots_in(outputs))
-    kept, visited = [], set[Tensor]()
+    kept, visited = list[Call | Write](), set[Tensor]()
     for step in reversed(steps):
         if isinstance(step, Write) and (step.in_place or step.buffer in live):
             live.update(in_order([step.tensor], visited))

@@ -22,7 +22,7 @@ def as_digit(atom: Atom | None, stride: Expr) -> Digit | None:
         atom, base = atom.left.atom, atom.right
     if isinstance(atom, Binary) and atom.kind == "//":
         atom, unit = atom.left.atom, atom.right
-    if not isinstance(atom, Variable) or not divides(unit * (base or 1), atom.extent):
+    if not isinstance(atom, Variable) or atom.is_size or not divides(unit * (base or 1), atom.extent):
         return None
     return Digit(atom, unit, base or atom.extent // unit, stride)
 

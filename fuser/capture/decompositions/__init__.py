@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fuser.capture.decompositions import borrowed, distributions, for_training, foreach
+from torch import fx
+
+from fuser.capture.decompositions import borrowed, distributions, for_training, foreach, layouts  # noqa: F401
 from fuser.capture.decompositions.table import ALWAYS, FOR_TRAINING
 
-__all__ = ["borrowed", "decompositions", "distributions", "for_training", "foreach"]
 
-
-def decompositions(training: bool) -> dict[Any, Callable[..., Any]]:
-    return ALWAYS | FOR_TRAINING if training else dict(ALWAYS)
+def decompositions(module: fx.GraphModule, training: bool) -> dict[Any, Callable[..., Any]]:
+    table = ALWAYS | FOR_TRAINING if training else ALWAYS
+    return table | layouts.corrections(module, table)

@@ -17,7 +17,7 @@ log_sigmoid_backward logit logit_backward mish mish_backward _prelu_kernel _prel
 softplus_backward softshrink softshrink_backward threshold rrelu_with_noise_backward
 """
 _ARITHMETIC = """
-addr deg2rad rad2deg fmax fmin frac heaviside isneginf isposinf logaddexp logaddexp2 nan_to_num sinc
+addr deg2rad rad2deg frac heaviside isneginf isposinf logaddexp logaddexp2 nan_to_num sinc
 special_entr special_xlog1py xlogy mvlgamma isin bucketize linalg_cross
 """
 _REDUCTIONS = """
@@ -32,9 +32,9 @@ _NORMS = (
     "_batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward cudnn_batch_norm_backward"
 )
 _LAYOUTS = """
-block_diag channel_shuffle col2im diag_embed diagonal_backward eye im2col linspace logspace narrow_copy rot90
-select_backward slice_backward tril triu unfold_backward reflection_pad1d_backward reflection_pad2d_backward
-reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+_chunk_cat block_diag channel_shuffle col2im diag_embed diagonal_backward eye im2col logspace
+narrow_copy rot90 select_backward slice_backward tril triu unfold_backward reflection_pad1d_backward
+reflection_pad2d_backward reflection_pad3d_backward
 """
 _RESAMPLING = """
 affine_grid_generator grid_sampler_2d upsample_nearest1d upsample_nearest2d upsample_nearest3d

@@ -59,7 +59,7 @@ def _laid_out(result: Any, expected: Any, taken: list[torch.Tensor]) -> Any:
     is_alike = statically_known_true(
         sym_eq((*result.stride(), result.storage_offset()), (*expected.stride(), 0))
     )
-    if not is_alike or any(torch._C._is_alias_of(result, other) for other in taken):
+    if not is_alike or any(result.untyped_storage() is other.untyped_storage() for other in taken):
         result = prims.copy_strided(result, expected.stride())
     taken.append(result)
     return result

@@ -10,6 +10,7 @@ import torch
 from fuser.capture.registry import Site, Unsupported, as_tensor, aten, lowers, prims
 from fuser.ir import ops
 from fuser.ir.graph import Operand, Tensor, apply, iota, where
+from fuser.ir.index import maximum
 from fuser.ir.layout import identity
 
 # Kernels saturate, as later versions of torch do. Earlier ones overflow to NaN.
@@ -52,7 +53,7 @@ def scalar_tensor(site: Site, value: Operand, **kwargs: Any) -> Operand:
     return value
 
 
-@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
 def zeros(site: Site, *args: Any, **kwargs: Any) -> Operand:
     return 0
 
@@ -80,3 +81,16 @@ def arange(site: Site, *bounds: Operand, step: Operand = 1, **kwargs: Any) -> Te
 @lowers(prims.iota)
 def count(site: Site, length: Any, *, start: Operand, step: Operand, **kwargs: Any) -> Tensor:
     return _progression(site, start, step)
+
+
+@lowers(aten.linspace)
+def linspace(site: Site, start: Operand, end: Operand, count: Any, **kwargs: Any) -> Tensor:
+    """From the nearer end, as eager does, after the ends were cast to the result's type."""
+    is_double = site.dtype == torch.float64 or (
+        site.device.type == "cpu" and not site.dtype.is_floating_point
+    )
+    dtype, (length,) = torch.float64 if is_double else torch.float32, site.shape
+    start, end = (as_tensor(bound, site.dtype).to(dtype) for bound in (start, end))
+    step, position = (end - start) / maximum(length - 1, 1), iota(site.shape, identity(site.shape)[0])
+    forwards, backwards = start + step * position.to(dtype), end - step * (-position + (length - 1)).to(dtype)
+    return where(position < maximum(length // 2, 1), forwards, backwards)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fuser.capture.lowerings.reductions import running
 from fuser.capture.registry import NeedsFixedOrder, Site, Unsupported, aten, lowers, widen
 from fuser.ir import ops
 from fuser.ir.graph import (
@@ -19,13 +20,14 @@ from fuser.ir.graph import (
     broadcast_shape,
     expand,
     full,
+    iota,
     lookup,
     relayout,
     where,
 )
-from fuser.ir.index import ONE, ZERO, Expr
+from fuser.ir.index import ONE, ZERO, Expr, maximum, minimum, product
 from fuser.ir.layout import Indices, identity
-from fuser.ir.relayouts import replaced, reshape
+from fuser.ir.relayouts import narrow, replaced, reshape
 
 # For each dimension of the indexed tensor: an expression in the axes of the elements that are read or
 # written, or a tensor that broadcasts to their shape.
@@ -44,6 +46,8 @@ def _resolve(
 
 
 def gather_from(source: Tensor, shape: Indices, address: Address, wraps: bool = False) -> Tensor:
+    if ZERO in shape:
+        return full(shape, 0, source.dtype)
     tensors, indices, lookups = _resolve(source, shape, address, wraps)
     return Gather(shape, source.dtype, (source, *tensors), indices, lookups)
 
@@ -94,6 +98,32 @@ def index_select(site: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
 @lowers(aten.take.default)
 def take(site: Site, x: Tensor, index: Tensor) -> Tensor:
     return gather_from(reshape(x, [x.numel]), index.shape, [index], wraps=True)
+
+
+@lowers(aten.put.default)
+def put(site: Site, x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    flat, updates = reshape(x, [x.numel]), reshape(source, index.shape)
+    return reshape(scatter_into(site, flat, updates, [index], accumulate, wraps=True), x.shape)
+
+
+def _ranks(mask: Tensor, shape: Indices, otherwise: Operand) -> Tensor:
+    """For each chosen element, how many come before it."""
+    chosen = reshape(expand(mask, shape), [product(shape)])
+    return reshape(where(chosen, running("sum", chosen.to(torch.int64), 0) - 1, otherwise), shape)
+
+
+@lowers(aten.masked_scatter.default)
+def masked_scatter(site: Site, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    return where(mask, take(site, source, _ranks(mask, site.shape, 0)), x)
+
+
+@lowers(aten.masked_scatter_backward)
+def masked_scatter_backward(site: Site, grad: Tensor, mask: Tensor, shape: Any) -> Tensor:
+    count = product(site.shape)  # one more element takes the zeros of those not chosen
+    packed = put(
+        site, full([count + 1], 0, grad.dtype), _ranks(mask, grad.shape, count), where(mask, grad, 0)
+    )
+    return reshape(narrow(packed, 0, 0, count), site.shape)
 
 
 def _scatter_along(
@@ -191,6 +221,14 @@ def index_put(
     shape, address = _advanced(x, indices)
     values = reshape(values, values.shape[max(values.rank - len(shape), 0) :])
     return scatter_into(site, x, expand(values.to(x.dtype), shape), address, accumulate, wraps=True)
+
+
+@lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
+def edge_pad_backward(site: Site, grad: Tensor, x: Tensor, amounts: Sequence[int]) -> Tensor:
+    address: list[Any] = list(identity(grad.shape))
+    for dim, before in zip(range(-1, -x.rank - 1, -1), amounts[::2]):
+        address[dim] = iota(grad.shape, minimum(maximum(address[dim] - before, 0), x.shape[dim] - 1))
+    return scatter_into(site, full(x.shape, 0, x.dtype), grad, address, accumulate=True)
 
 
 @lowers(aten.embedding)

@@ -11,7 +11,7 @@ from torch._inductor import inductor_prims
 
 from fuser.capture.registry import F, Site, as_tensor, aten, lowers, prims, widen
 from fuser.ir import ops
-from fuser.ir.graph import Operand, Tensor, apply, where
+from fuser.ir.graph import Operand, Tensor, apply, bitcast, where
 
 
 def elementwise(*targets: Any) -> Callable[[F], F]:
@@ -44,7 +44,11 @@ def _comparison(op: str) -> Callable[..., Tensor]:
 
 _ROUNDINGS = ("floor", "ceil", "trunc")
 for _op in (
-    *(op for op in ops.FLOAT_ONLY if op not in ("div", "fma", "fmod", "pow", "round", *_ROUNDINGS)),
+    *(
+        op
+        for op in ops.FLOAT_ONLY
+        if op not in ("div", "fma", "fmod", "pow", "round", "nextafter", *_ROUNDINGS)
+    ),
     "mul",
     "neg",
     "abs",
@@ -185,6 +189,34 @@ def clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> T
 
 
 elementwise(aten.clamp_max)(_same_name("minimum"))
+
+
+@lowers(aten.nextafter)
+def nextafter(site: Site, x: Tensor, towards: Tensor) -> Tensor:
+    a, b = site.widen(x), site.widen(towards)
+    if site.dtype not in ops.NARROW_FLOATS:
+        return apply("nextafter", a, b)
+    # A float32's neighbour would round back to where it started, so step through the narrow type's bits.
+    start = where(apply("eq", a, 0), apply("copysign", a, b), a).to(site.dtype)
+    grows = apply("eq", a, 0) | apply("eq", b > a, a > 0)
+    stepped = bitcast(bitcast(start, torch.int16) + grows.to(torch.int16) * 2 - 1, site.dtype)
+    return where((a < b) | (a > b), widen(stepped), where(apply("eq", a, b), b, math.nan))
+
+
+@elementwise(aten.fmax)
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    return where((a > b) | apply("ne", b, b), a, b)
+
+
+@elementwise(aten.fmin)
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return where((a < b) | apply("ne", b, b), a, b)
+
+
+@elementwise(aten.round.decimals)
+def round_to(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return apply("round", x * scale) / scale if decimals >= 0 else apply("round", x / scale) * scale
 
 
 @elementwise(aten.sign, aten.sgn)

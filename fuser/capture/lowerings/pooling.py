@@ -1,4 +1,4 @@
-"""Pooling over any number of trailing dimensions. Gradients gather from the windows, so they need no atomics."""
+"""Pooling over any number of trailing dimensions. Gradients gather from windows, and need no atomics."""
 
 from __future__ import annotations
 
@@ -205,7 +205,7 @@ def adaptive_avg_pool_backward(rank: int, site: Site, grad: Tensor, x: Tensor) -
     return _average_backward(site, grad, _fitted(rank, x.shape, grad.shape))
 
 
-_POOLS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+_POOLS: dict[str, Any] = {
     "max_pool{}d_with_indices": (max_pool, max_pool_backward),
     "avg_pool{}d": (avg_pool, avg_pool_backward),
     "adaptive_max_pool{}d": (adaptive_max_pool, adaptive_max_pool_backward),

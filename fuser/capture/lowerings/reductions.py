@@ -115,7 +115,7 @@ lowers(aten.var_mean.correction)(_spread(False, True))
 lowers(aten.std_mean.correction)(_spread(True, True))
 
 
-def _running(kind: str, x: Tensor, dim: int) -> Tensor:
+def running(kind: str, x: Tensor, dim: int) -> Tensor:
     """One block scans one row. So a few long rows are cut into chunks, each started from those before it."""
     length = x.shape[dim].value if x.rank else None
     if length is None or length < 8 * SCAN_CHUNK or (x.numel.value or math.inf) > length * FEW_ROWS:
@@ -123,16 +123,16 @@ def _running(kind: str, x: Tensor, dim: int) -> Tensor:
     dim, neutral, count = dim % x.rank, int(kind == "prod"), -(-length // SCAN_CHUNK)
     padded = pad(widen(x), dim, 0, count * SCAN_CHUNK - length, neutral)
     chunks = reshape(padded, [*x.shape[:dim], count, SCAN_CHUNK, *x.shape[dim + 1 :]])
-    before = pad(_running(kind, reduce_keeping(kind, chunks, dim + 1)[0], dim), dim, 1, -1, neutral)
+    before = pad(running(kind, reduce_keeping(kind, chunks, dim + 1)[0], dim), dim, 1, -1, neutral)
     joined = apply("mul" if kind == "prod" else "add", scan(kind, chunks, dim + 1), before)
     return narrow(reshape(joined, padded.shape), dim, 0, length)
 
 
 @lowers(aten.cumsum.default)
 def cumsum(site: Site, x: Tensor, dim: int, **kwargs: Any) -> Tensor:
-    return _running("sum", x.to(site.dtype), dim)
+    return running("sum", x.to(site.dtype), dim)
 
 
 @lowers(aten.cumprod.default)
 def cumprod(site: Site, x: Tensor, dim: int, **kwargs: Any) -> Tensor:
-    return _running("prod", x.to(site.dtype), dim)
+    return running("prod", x.to(site.dtype), dim)
