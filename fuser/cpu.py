@@ -27,6 +27,10 @@ class Cpu:
         return {"avx512bw", "avx512vl"} <= self.features
 
     @property
+    def converts_halves(self) -> bool:
+        return "f16c" in self.features or not self.triple.startswith("x86")
+
+    @property
     def lanes(self) -> int:
         """How many float32 values a register holds."""
         return 16 if self.has_masks else 8 if "avx" in self.features else 4

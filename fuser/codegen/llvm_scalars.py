@@ -18,10 +18,20 @@ from fuser.ir import ops
 
 PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
-_FLOAT8 = {torch.float8_e4m3fn: (3, 7), torch.float8_e5m2: (2, 15)}  # mantissa bits, and the exponent's bias
+# The bits of the mantissa, and the exponent's bias.
+_FORMATS = {torch.float16: (10, 15), torch.float8_e4m3fn: (3, 7), torch.float8_e5m2: (2, 15)}
+
+
+def _number(constant: Vector) -> int:
+    return int(constant.text.rstrip(")").split()[-1])
 
 
 def _from_half(bits: Vector) -> Vector:
+    if not bits.code.cpu.converts_halves:
+        wide = bits.convert("zext", torch.int32)
+        size = (wide & 0x7FFF) << 13
+        size = (size < 0x0F800000).select((size.bits(torch.float32) * 2.0**112).bits(), size | 0x7F800000)
+        return (size | (wide & 0x8000) << 16).bits(torch.float32)
     half = f"<{bits.lanes} x half>"
     value = bits.code.let(f"bitcast {bits} to {half}")
     return bits.like(f"fpext {half} {value} to <{bits.lanes} x float>", torch.float32)
@@ -50,19 +60,19 @@ def _bfloat16_bits(x: Vector) -> Vector:
 
 
 def _to_narrow(x: Vector, dtype: torch.dtype) -> Vector:
-    if dtype == torch.float16:
+    if dtype == torch.float16 and x.code.cpu.converts_halves:
         half = f"<{x.lanes} x half>"
         return x.like(f"bitcast {half} {x.code.let(f'fptrunc {x} to {half}')} to <{x.lanes} x i16>", dtype)
     if dtype == torch.bfloat16:
         return (_bfloat16_bits(x) >> 16).convert("trunc", dtype)
-    (mantissa, bias), size = _FLOAT8[dtype], abs(x)
+    (mantissa, bias), size = _FORMATS[dtype], abs(x)
     normal = _rounded_up(size.bits() - (127 - bias << 23), 23 - mantissa) >> 23 - mantissa
     shifter = x.constant(2.0 ** (24 - bias - mantissa))  # its last place is the least subnormal
     code = (size < 2.0 ** (1 - bias)).select((size + shifter).bits() - shifter.bits(), normal)
     # Whether too large a number saturates depends on torch's version.
-    overflow = int(x.code.constant(math.inf, dtype).text.rstrip(")").split()[-1])
-    code = x.is_nan().select(0x7F, code.at_most(overflow))
-    return (code | (x.bits() >> 24 & 0x80)).convert("trunc", dtype)
+    overflow, sign = _number(x.code.constant(math.inf, dtype)), 1 << 8 * dtype.itemsize - 1
+    code = x.is_nan().select(sign - 1, code.at_most(overflow))
+    return (x.bits() < 0).select(code | sign, code).convert("trunc", dtype)
 
 
 def cast(x: Vector, dtype: torch.dtype) -> Vector:
@@ -131,7 +141,7 @@ def _reciprocal(x: Vector) -> Vector:
 
 
 def _shuffle(pick: Callable[[int, int], int], apart: Vector, x: Vector) -> Vector:
-    distance = int(apart.text.rstrip(")").split()[-1])
+    distance = _number(apart)
     return x.shuffle([pick(lane, distance) for lane in range(x.lanes)]) if x.lanes > 1 else x
 
 

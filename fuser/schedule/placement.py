@@ -168,13 +168,13 @@ class _Loop:
             other.root._merged_into = self.root
 
 
-def inline(flow: Dataflow, hoisted: Collection[Stage]) -> None:
+def inline(flow: Dataflow, hoisted: Collection[Stage], whole: Collection[Stage]) -> None:
     """Compute each stage as deep in its consumers' loops as is legal. `hoisted` stop at unrolled loops."""
     consumers = flow.consumers()
     placed: dict[Stage, list[_Loop]] = {}
     for stage in reversed(flow.stages):
         loops: list[_Loop] = []
-        for depth, loop in enumerate(stage.nested if consumers[stage] else ()):
+        for depth, loop in enumerate(stage.nested if consumers[stage] and stage not in whole else ()):
             kinds = {user.bindings.get(loop) for user in (stage, *consumers[stage])}
             if flow.reduces(stage, loop) or VECTOR in kinds or (UNROLL in kinds and stage in hoisted):
                 break

@@ -210,12 +210,13 @@ class Schedule:
             placement.compute_at(self.flow, producer, consumer, self.axis_of(consumer, axis))
 
     @primitive
-    def inline(self, hoisted: Sequence[Stage] = ()) -> None:
+    def inline(self, hoisted: Sequence[Stage] = (), whole: Sequence[Stage] = ()) -> None:
         """Compute every stage in as many of its consumers' loops as they have in common.
 
         `hoisted` stages stay outside unrolled loops, so that several loads are in flight at once.
+        `whole` stages stay outside all loops.
         """
-        placement.inline(self.flow, set(hoisted))
+        placement.inline(self.flow, set(hoisted), set(whole))
 
     @primitive
     def rfactor(self, stage: Stage, *axes: AxisRef) -> Stage:

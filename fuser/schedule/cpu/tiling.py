@@ -58,7 +58,7 @@ class Vectors:
             self.spread(s, digits[side])
         for stage in grid_reductions(s):
             finish_in_last_block(s, stage)
-        s.inline(hoisted)
+        s.inline(hoisted, whole=[stage for stage in s.stages if stage.memory == "shared"])
         return s
 
 

@@ -1,0 +1,71 @@
+"""Running functions on the native target, for this CPU or for a described one."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
+
+import fuser
+from fuser.backend import CompiledGraph
+from fuser.capture.decompositions import ALWAYS
+from fuser.cpu import host_cpu
+from fuser.options import resolve_options
+from fuser.runtime.cpu_generator import CpuGenerator
+from tests.support import assert_matches, twin
+
+HOST = dataclasses.replace(host_cpu(), cores=2)
+# Older CPUs, whose code this one can run: the features of each, and the name that LLVM knows it by.
+OLDER = {"x86-64-v3": {"avx", "avx2", "fma", "f16c"}, "x86-64-v2": {"sse4.2"}}
+CPUS = [
+    pytest.param(HOST, id="host"),
+    *(
+        pytest.param(dataclasses.replace(HOST, name=name, features=frozenset(features)), id=name)
+        for name, features in OLDER.items()
+        if features <= HOST.features
+    ),
+]
+
+
+def compiled(fn, *examples, cpu=HOST, dynamic=False):
+    """Traced without Dynamo, which takes longer than all the rest. It returns a list."""
+
+    def flat(*args):
+        result = fn(*args)
+        return list(result) if isinstance(result, tuple | list) else [result]
+
+    module = make_fx(flat, ALWAYS, tracing_mode="symbolic" if dynamic else "fake")(*examples)
+    options = resolve_options({"target": "auto", "fallback": False})
+    generator = CpuGenerator(options, cpu)
+    graph = CompiledGraph(module, "forward", lambda device: generator, options)
+
+    def run(*args):
+        with fuser.profile() as seen:
+            results = graph(list(args))
+        assert seen.launches, "no kernel ran"
+        run.kernels = [launch.name.rpartition("_")[0] for launch in seen.launches]
+        return results
+
+    return run
+
+
+def check(fn, *args, kernels=None, tolerance=None, **settings):
+    run = compiled(fn, *args, **settings)
+    got, want = run(*tree_map_only(torch.Tensor, twin, args)), fn(*args)
+    assert_matches(got, list(want) if isinstance(want, tuple | list) else [want], tolerance)
+    assert kernels in (None, run.kernels), run.kernels
+    return run
+
+
+@contextlib.contextmanager
+def threads(count):
+    with mock.patch("fuser.runtime.cpu_generator.MIN_THREADED_WORK", 0):
+        before = torch.get_num_threads()
+        torch.set_num_threads(count)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
