@@ -7,7 +7,7 @@ from torch import nn
 
 import fuser
 from fuser import demo
-from tests.support import DEVICE, assert_matches
+from tests.support import assert_matches
 from tools.standin.testing import on_cuda
 from tools.workloads import WORKLOADS
 
@@ -127,10 +127,12 @@ def test_it_can_be_called_past_the_recompile_limit(function):
             fuser.explain(function, torch.empty(256 * rows, 64)).kernels[0].grid for rows in (1, 2, 3, 3)
         ]
         assert grids[0] < grids[1] < grids[2] == grids[3]
-        x = torch.randn(4, 64, device=DEVICE)
+        x = torch.randn(4, 64)
         with fuser.profile() as seen:
-            assert_matches(torch.compile(function, backend="fuser")(x), function(x))
-    assert seen.launches
+            assert_matches(
+                torch.compile(function, backend="fuser", options={"target": "sim"})(x), function(x)
+            )
+    assert [launch.name for launch in seen.launches] == names(fuser.explain(function, x))
 
 
 def test_options_are_checked_and_used():

@@ -28,6 +28,10 @@ def layers(x, weight):
     return (x @ weight).relu()
 
 
+def update(x, y):
+    x.mul_(y.exp())
+
+
 def spoil(folder, function, *args, which=0, **options):
     """Returns the options under which one of the function's kernels has a syntax error."""
     kernel = fuser.explain(function, *args, **options).kernels[which]
@@ -67,7 +71,7 @@ def test_with_fallback_off_it_raises(tmp_path):
     ("name", "options"),
     [
         ("masked_softmax", {"arch": "sm_80"}),
-        ("adamw_step", {}),
+        ("in place", {}),
         ("embed_layer_norm", {}),
         ("lstm_cell", {}),
         ("rope", {}),
@@ -76,7 +80,9 @@ def test_with_fallback_off_it_raises(tmp_path):
     ],
 )
 def test_the_reproducer_fails_on_the_same_kernel_until_that_is_mended(name, options, tmp_path, capsys):
-    function, args = WORKLOADS[name].fn, WORKLOADS[name].inputs("check", torch.float16)
+    function, args = update, (torch.randn(100), torch.randn(100))
+    if name in WORKLOADS:
+        function, args = WORKLOADS[name].fn, WORKLOADS[name].inputs("check", torch.float16)
     broken = spoil(tmp_path, function, *args, which=int("backward" in options), **options)
     [source] = tmp_path.glob("*.cu")
     with pytest.warns(match="couldn't compile") as caught:
@@ -96,12 +102,11 @@ def test_a_failure_in_the_backward_pass_or_in_place_gives_eagers_result(tmp_path
     with pytest.warns(match="couldn't compile"):
         assert_matches(torch.autograd.grad(y, x, upstream), torch.autograd.grad(x.tanh(), x, upstream))
 
-    step = WORKLOADS["adamw_step"]
-    ours, theirs = (step.inputs("check", torch.float32) for _ in range(2))
+    ours, other = torch.randn(2, 100)
+    expected = ours * other.exp()
     with pytest.warns(match="couldn't compile"):
-        torch.compile(step.fn, backend="fuser", options=spoil(tmp_path, step.fn, *ours))(*ours)
-    step.fn(*theirs)
-    assert_matches(ours, theirs)
+        torch.compile(update, backend="fuser", options=spoil(tmp_path, update, ours, other))(ours, other)
+    assert_matches(ours, expected)
 
 
 def test_a_bug_in_the_compiler_falls_back_too_and_its_text_stays_a_comment(monkeypatch, capsys):

@@ -13,6 +13,7 @@ from torch._guards import TracingContext
 from torch._inductor.cudagraph_trees import cudagraphify_impl, get_manager
 from torch._inductor.cudagraph_utils import get_placeholder_info
 from torch._inductor.utils import count_tangents, get_first_incompatible_cudagraph_node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._pytree import tree_leaves
 
 from fuser.capture.aot import GraphCompiler
@@ -47,7 +48,10 @@ class Replaying:
         return self._in_the_tree(run, graph, list(metadata.static_input_indices if metadata else ()), False)
 
     def _in_the_tree(self, run: Boxed, graph: fx.GraphModule, static: list[int], is_backward: bool) -> Boxed:
-        mutated, replay = tuple(find_input_mutations(graph.graph)), None
+        mutated, replays = tuple(find_input_mutations(graph.graph)), dict[tuple, Boxed]()
+        # torch tells sizes apart by the integers among the inputs, but Dynamo may have left those out.
+        examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        varying = [k for k, x in enumerate(examples) if isinstance(x, torch.Tensor) and has_free_symbols(x)]
         details: dict[str, Any] = {
             "device_index": self.device,
             "is_backward": is_backward,
@@ -59,13 +63,14 @@ class Replaying:
         }
 
         def call(args: list) -> Any:
-            nonlocal replay
             if any(
                 args[k].data_ptr() % VECTOR_BYTES for k in mutated
             ):  # torch would write to an aligned copy
                 return run(args)
-            replay = replay or cudagraphify_impl(run, args, static, **details)  # it wants real sizes
-            return replay(args)
+            key = tuple((args[k].shape, args[k].stride()) for k in varying)
+            if key not in replays:
+                replays[key] = cudagraphify_impl(run, args, static, **details)
+            return replays[key](args)
 
         return call
 

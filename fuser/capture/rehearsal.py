@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame
+from torch._dynamo import config, convert_frame, pgo
 from torch._dynamo.eval_frame import reset_code
 from torch._dynamo.exc import Unsupported, UserError
 from torch._subclasses.fake_tensor import (
@@ -150,13 +150,15 @@ def _new_frame(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _forgetting_frames() -> Iterator[None]:
-    """Frames that are compiled inside count toward no recompile limit, then or later."""
+    """What is compiled inside counts toward no recompile limit, and makes no size dynamic later."""
     frames: list[CodeType] = []
-    limit = config.accumulated_recompile_limit
+    limit, sizes_seen = config.accumulated_recompile_limit, copy.deepcopy(pgo.get_code_state())
     with convert_frame.register_bytecode_hook(lambda code, new: frames.append(code)):
         try:
             with config.patch(recompile_limit=limit):
                 yield
         finally:
+            pgo.get_code_state().clear()
+            pgo.get_code_state().update(sizes_seen)
             for code in frames:
                 reset_code(code)

@@ -85,7 +85,7 @@ def _heading(step: Step) -> Iterator[str]:
         traffic = f"moves {size_of(step.fused_bytes)}, saves {size_of(saved) if saved else 'nothing'}"
         yield f'<div class="row"><b>{links}</b>{_cell(traffic)}</div>'
     for reason in step.reasons:
-        label = "Cut from an earlier kernel" if step.role == "fused" else "Runs in eager"
+        label = "Cut from a neighbour" if step.role == "fused" else "Runs in eager"
         yield f'<div class="row">{_cell(f"{label}: {reason}", "why")}</div>'
 
 

@@ -95,8 +95,8 @@ def nodes_by_segment(program: Program) -> dict[Segment, list[fx.Node]]:
     return found
 
 
-def example_size(size: int | torch.SymInt) -> int:
-    """`int()` would add a guard."""
+def example_size(size: Any) -> int:
+    """Of an int or a SymInt, on which `int()` would add a guard."""
     return size if isinstance(size, int) else size.node.hint
 
 
@@ -121,7 +121,7 @@ def steps_of(
 
 
 def _describe(node: fx.Node, latest: dict[fx.Node, Op]) -> Op:
-    operands, seen, pending = {}, set(), node.all_input_nodes
+    operands, seen, pending = dict[Op, None](), set(), node.all_input_nodes
     while pending:  # past views and other nodes that do no work
         if (source := pending.pop()) in latest:
             operands[latest[source]] = None

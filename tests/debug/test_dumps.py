@@ -22,7 +22,7 @@ def test_each_stage_prints_its_own_kind_of_text(capsys):
     check(lambda x: x.softmax(-1), torch.randn(4, 64), target="sim", dump="all")
     printed = sections(capsys.readouterr().err)
     marks = {"fx": "torch.ops.aten", "fusion_ir": "col < 64", "graphviz": "digraph", "segments": "softmax"}
-    marks |= {"schedule": "thread.x", "kernel_ir": "thread_x <", "cuda": "__global__", "ptx": ".entry"}
+    marks |= {"schedule": "thread.x", "kernel_ir": "unroll:", "cuda": "__global__", "ptx": ".entry"}
     marks |= {"sass": "LDG.E.128", "launch": "torch.float32[4, 64]"}
     assert set(printed) == set(marks) == set(STAGES) - {"recompiles", "llvm", "assembly"}
     assert not [stage for stage, mark in marks.items() if mark not in printed[stage]]
