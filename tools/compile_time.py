@@ -80,7 +80,7 @@ def inductors(function: Callable[..., Any], *args: Tensor) -> Cost:
 
     torch.compiler.reset()
     compiled = torch.compile(function, backend=partial(compile_fx, inner_compile=inner), dynamic=False)
-    with inductor(lambda launch: kernels.add(launch.kernel.name)):
+    with inductor(lambda launch: kernels.add(launch.name)):
         _, whole = timed(lambda: compiled(*args))
     return Cost(whole - sum(spent), sum(spent), len(kernels))
 
@@ -113,7 +113,8 @@ def chain(ops: int) -> Cost:
 
 def model(layers: int) -> Cost:
     with torch.device("meta"):
-        return ours(nn.Sequential(*(Block() for _ in range(layers))), torch.empty(8, 512, 256))
+        blocks, x = nn.Sequential(*(Block() for _ in range(layers))), torch.empty(8, 512, 256)
+    return ours(blocks, x)
 
 
 def growth(ops: int, layers: int) -> bool:

@@ -21,23 +21,28 @@ from unittest.mock import patch
 import torch
 import triton
 from torch._inductor import config
+from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner, GridExpr
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from fuser import sim
+from fuser.capture.eager_ops import does_no_work
 from tools.bench.launches import GPU, describe
 from tools.standin.library import host_bytes
 
 
 @dataclass(frozen=True)
 class TritonLaunch:
+    name: str
     kernel: Any
     grid: tuple[int, int, int]
     args: list[Any]
 
     def simulate(self) -> sim.Counters:
-        ptx, name = self.kernel.asm["ptx"], self.kernel.name
+        ptx, name = self.kernel.asm["ptx"], self.name
         signature = sim.signature(ptx, name)
         args = [_on_host(arg) if isinstance(arg, torch.Tensor) else arg for arg in self.args]
         args += [None] * (len(signature.parameters) - len(args))  # Triton appends pointers of its own
@@ -48,7 +53,7 @@ class TritonLaunch:
         registers, spills = (int(re.findall(p, log)[0]) for p in (r"(\d+) registers", r"(\d+) bytes spill"))
         resources = 32 * kernel.metadata.num_warps, kernel.metadata.shared, registers, spills
         moved = sum(arg.nbytes for arg in self.args if isinstance(arg, torch.Tensor))
-        return describe(kernel.name, kernel.asm["cubin"], self.grid, *resources, moved)
+        return describe(self.name, kernel.asm["cubin"], self.grid, *resources, moved)
 
     def _assembler_log(self) -> str:
         """Triton learns a kernel's registers and spills only by loading it on a GPU."""
@@ -58,13 +63,44 @@ class TritonLaunch:
             return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
 
 
+@dataclass(frozen=True)
+class AtenLaunch:
+    """One of torch's own kernels, with which Inductor ends some sums. It is taken to move each byte once."""
+
+    name: str
+    moved: int
+
+    def simulate(self) -> sim.Counters:
+        return sim.Counters(requested_bytes=self.moved, sector_bytes=self.moved, memory_bytes=self.moved)
+
+    def describe(self) -> dict[str, Any]:
+        unknown = ("registers", "spill_bytes", "tensor_bytes", "occupancy", "bytes_in_flight")
+        return {"name": self.name, **dict.fromkeys(unknown, 0)}
+
+
+Launch = TritonLaunch | AtenLaunch
+
+
+class _AtenCalls(TorchDispatchMode):
+    def __init__(self, on_launch: Callable[[Launch], object]) -> None:
+        super().__init__()
+        self.on_launch = on_launch
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if not does_no_work(op):
+            tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)]
+            self.on_launch(AtenLaunch(str(op), sum(tensor.nbytes for tensor in tensors)))
+        return result
+
+
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     storage = tensor.untyped_storage()
     return host_bytes(storage.data_ptr(), storage.nbytes())[tensor.data_ptr() - storage.data_ptr() :]
 
 
 @contextmanager
-def inductor(on_launch: Callable[[TritonLaunch], object]) -> Iterator[None]:
+def inductor(on_launch: Callable[[Launch], object]) -> Iterator[None]:
     """Inside, Inductor hands each launch to `on_launch`, and uses no cache of earlier compilations."""
 
     def precompile(tuner: Any, *args: Any, **kwargs: Any) -> None:
@@ -75,7 +111,12 @@ def inductor(on_launch: Callable[[TritonLaunch], object]) -> Iterator[None]:
         named = dict(zip(tuner.fn.arg_names, args))
         grid = GridExpr.from_meta(tuner.inductor_meta, compiled.config).eval_slow(named)
         passed = [value for name, value in named.items() if name not in compiled.compile_meta["constants"]]
-        on_launch(TritonLaunch(compiled.kernel, grid, passed))
+        with _disable_current_modes():
+            on_launch(TritonLaunch(compiled.kernel.name, compiled.kernel, grid, passed))
+
+    def call(graph: Any, inputs: list) -> Any:
+        with _AtenCalls(on_launch):
+            return graph.current_callable(inputs)
 
     target = GPUTarget("cuda", GPU.capability, 32)
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
@@ -86,4 +127,5 @@ def inductor(on_launch: Callable[[TritonLaunch], object]) -> Iterator[None]:
         warnings.filterwarnings("ignore", "dynamo_pgo force disabled")
         stack.enter_context(patch.object(triton_helpers, "set_driver_to_gpu", lambda: None))
         stack.enter_context(patch.multiple(CachingAutotuner, precompile=precompile, run=run))
+        stack.enter_context(patch.object(CompiledFxGraph, "__call__", call))
         yield

@@ -18,7 +18,13 @@ DTYPE = torch.bfloat16
 MAX_ERROR = 0.03  # relative, against eager's own bfloat16: it only keeps a wrong kernel out of the tables
 
 
-def run_phases(workload: Workload, fn: Callable[..., Any], inputs: Sequence[Tensor], log: list) -> tuple:
+def run_phases(
+    workload: Workload,
+    fn: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    log: list,
+    upstream_like: Callable[[Tensor], Tensor] = torch.randn_like,
+) -> tuple:
     """What each phase appends to `log`, and the forward pass's results."""
     phases = {}
 
@@ -31,7 +37,7 @@ def run_phases(workload: Workload, fn: Callable[..., Any], inputs: Sequence[Tens
     if workload.backward:
         outputs = as_tuple(fn(*(inputs := trainable(inputs))))
         end("saving")
-        gradients(outputs, inputs, [y.detach() for y in outputs])
+        gradients(outputs, inputs, [upstream_like(y) for y in outputs])
         end("backward")
     return phases, results
 

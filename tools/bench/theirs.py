@@ -46,12 +46,12 @@ def blank_inputs(workload: Workload) -> list[torch.Tensor]:
 
 
 def _measure(workload: Workload, counted_size: str) -> Figures:
-    from tools.bench.offline import TritonLaunch, inductor
+    from tools.bench.offline import Launch, inductor
 
     log: list[dict] = []
 
-    def count(launch: TritonLaunch) -> None:
-        log.append({"name": launch.kernel.name, **dataclasses.asdict(launch.simulate())})
+    def count(launch: Launch) -> None:
+        log.append({"name": launch.name, **dataclasses.asdict(launch.simulate())})
 
     torch.compiler.reset()
     fn = torch.compile(workload.fn, fullgraph=True, dynamic=False)
@@ -69,7 +69,7 @@ def _measure(workload: Workload, counted_size: str) -> Figures:
                 workload, fn, [x * 0 if x.is_floating_point() else x for x in inputs], log
             )
     with inductor(lambda launch: log.append(launch.describe())):
-        described, _ = run_phases(workload, fn, blank_inputs(workload), log)
+        described, _ = run_phases(workload, fn, blank_inputs(workload), log, torch.empty_like)
     return {phase: {"cpu": counted[phase], "gpu": described[phase]} for phase in counted}
 
 
