@@ -23,7 +23,7 @@ def explain(
 ) -> Report:
     """Compile `fn(*args)` for `arch` (by default FUSER_ARCH, or sm_90). Tensors may be real or meta.
 
-    `arch="cpu"` stands for this machine's CPU: a kernel's `source` is then LLVM IR, and `cubin` an object file.
+    `arch="cpu"` stands for this machine's CPU: `source` is then LLVM IR, and `cubin` an object file.
     With `backward`, floating-point arguments count as needing gradients, and backward kernels are listed too.
     """
     dynamic = bool(options.pop("dynamic", False))

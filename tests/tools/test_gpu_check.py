@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from tools import gpu_check
 from tools.checks import cases, tables, workers
@@ -117,6 +118,12 @@ def test_every_int4_shape_is_planned_beside_every_rival(monkeypatch):
     assert [case["shape"] for case in planned[3:]] == list(INT4_SHAPES)
     assert planned[-1]["against"] == ["eager", "inductor", "cublas", "int4pack"]
     assert cases.Case(**planned[-1]).workload.inputs("gpu", torch.float16, "meta")[0].shape == (128, 28672)
+
+
+def test_torchs_int4_product_takes_the_repacked_weights():
+    with FakeTensorMode():
+        function, inputs = cases._int4pack(*WORKLOADS["int4_linear"].inputs("check", torch.float16))
+        assert function(*inputs).shape == (16, 256) and inputs[2].shape == (512 // 128, 256, 2)
 
 
 def test_the_aims_are_worked_out():
