@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 import torch
+import torch._dynamo
 
 os.environ["FUSER_DISABLE_FALLBACK"] = "1"
 if not torch.cuda.is_available():
@@ -18,4 +19,5 @@ torch.set_num_threads(1)  # the test workers have the cores
 def fresh_state():
     torch.manual_seed(0)
     yield
-    torch.compiler.reset()
+    if torch._dynamo.convert_frame.input_codes.seen:  # a reset takes longer than many tests do
+        torch.compiler.reset()

@@ -76,7 +76,8 @@ def capture(
 
     contiguous = [torch.empty(example.shape, dtype=example.dtype) for example in examples]
     mode = "symbolic" if dynamic else "fake"
-    module = make_fx(torch.func.functionalize(flat), decompositions(False), tracing_mode=mode)(*contiguous)
+    module = make_fx(torch.func.functionalize(flat), tracing_mode=mode)(*contiguous)
+    module = make_fx(module, decompositions(module, training=False), tracing_mode=mode)(*contiguous)
     program = translate(module, lambda device: True)
     for step in program.steps:
         if isinstance(step, Call) or (isinstance(step, Write) and step.in_place):

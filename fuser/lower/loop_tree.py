@@ -66,7 +66,11 @@ def _in_dependency_order(flow: Dataflow, groups: list[list[Stage]], depth: int) 
                 waits[k].add(number[earlier])
                 followers[number[earlier]].add(k)
             elif earlier in number and earlier.is_reduction and earlier.depth <= depth:
-                raise _needed_again(earlier.serial[depth], earlier, stage)
+                if flow.reduces(earlier, loop := earlier.serial[depth]):
+                    raise _needed_again(loop, earlier, stage)
+                raise ScheduleError(
+                    f"{earlier} runs in the loop over axis {loop} of {stage}: compute it at that axis"
+                )
     ready, order = [k for k, waiting in enumerate(waits) if not waiting], []
     while ready:
         order.append(k := heapq.heappop(ready))

@@ -11,7 +11,7 @@ from fuser.ir.graph import Full, IndexMap, Input, Reduce, Relayout, Scan, Scatte
 from fuser.ir.index import ZERO, Expr
 from fuser.ir.instantiate import Instantiator
 from fuser.ir.layout import Indices, at, axes_of, dense_strides, identity, offset_of, substitute_all
-from fuser.ir.mask import ALWAYS, Mask
+from fuser.ir.mask import ALWAYS, NEVER, Mask
 from fuser.ir.program import Sizes
 from fuser.segment.inlining import Inlining, is_view
 
@@ -122,7 +122,8 @@ class UnitMaker:
             assert piece.write is not None
             here = at(tensor.shape, piece.write.indices)
             mask = piece.write.mask & write.mask.substitute(here)
-            yield from self._pieces(source, IndexMap(substitute_all(write.indices, here), mask))
+            if mask != NEVER:
+                yield from self._pieces(source, IndexMap(substitute_all(write.indices, here), mask))
 
     def _can_invert(self, tensor: Tensor) -> bool:
         numel = self.inlining.numel

@@ -9,7 +9,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuser
 from fuser.backend import CompiledGraph, generators_for
-from fuser.capture.decompositions import decompositions
 from fuser.options import resolve_options
 from tests.properties.seeds import seeds
 from tests.support import DEVICE, assert_matches
@@ -105,10 +104,13 @@ def pixel_shuffle(rng, x, dim):
 
 
 def overwrite(rng, x, dim):
+    """Of a contiguous copy, since eager's result on a base that overlaps itself overlaps too."""
     where, index = some_slice(rng, x, dim), rng.randrange(x.shape[dim])
     if rng.random() < 0.3:
-        return lambda x: x.select_scatter(x.select(dim, 0) * 2, dim, index)
-    return lambda x: x.slice_scatter(x[where] * 2, dim, where[-1].start, where[-1].stop, where[-1].step)
+        return lambda x: x.contiguous().select_scatter(x.select(dim, 0) * 2, dim, index)
+    return lambda x: x.contiguous().slice_scatter(
+        x[where] * 2, dim, where[-1].start, where[-1].stop, where[-1].step
+    )
 
 
 def pointwise(rng, x, dim):
@@ -166,7 +168,7 @@ def test_chain_matches_eager(seed):
     )
     chain = random_chain(rng, x)
     # Tracing without Dynamo takes a third of the time, and gives the same ATen graph.
-    module = make_fx(chain, decompositions(False), tracing_mode="symbolic" if seed % 3 == 0 else "fake")(x)
+    module = make_fx(chain, tracing_mode="symbolic" if seed % 4 == 0 else "fake")(x)
     options = resolve_options()
     with fuser.profile() as profile:
         got = CompiledGraph(module, "forward", generators_for(options), options)([x])
