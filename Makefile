@@ -12,7 +12,7 @@ RUN = $(VENV)/bin/python -m
 # Named after everything that decides what is installed, since a fresh clone's file times say nothing.
 STAMP := $(VENV)/installed-$(firstword $(shell echo '$(CURDIR) $(PINS) $(EXTRAS)' | cat - setup.py | cksum))
 
-.PHONY: test demo lint opinfo models test-versions
+.PHONY: sweep test demo lint opinfo models test-versions
 
 test: $(STAMP)
 	$(RUN) pytest -n 2 $(PYTEST_ARGS)
@@ -24,6 +24,10 @@ lint: $(STAMP)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+
+# The property tests at full length, and every int4 shape.
+sweep: $(STAMP)
+	PROPERTY_SEEDS=0:5000 ALL_INT4_SHAPES=1 $(RUN) pytest -n 2 tests/properties tests/schedule/test_matmul.py
 
 # All of OpInfo. It resumes from build/, and rewrites the table in the docs.
 opinfo: $(STAMP)

@@ -28,7 +28,6 @@ setup(
         "dev": [
             "build",
             "expecttest",  # for OpInfo
-            "hypothesis",
             "matplotlib",
             "mypy~=2.5.0",  # the linters are pinned, so that a new rule never fails an old commit
             "nvidia-cuda-cuobjdump",

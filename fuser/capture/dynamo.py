@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch._dynamo import config, convert_frame
 from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.exc import TorchRuntimeError
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import get_compilation_metrics
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -68,11 +70,17 @@ def _compile_supervised(*args: Any, **kwargs: Any) -> Any:
     else:
         return _compile_frame(*args, **kwargs)
 
+    settings["record_runtime_overhead"] = False  # two profiler markers, which cost 2 us a call
     if not options.fallback:
         settings["fail_on_recompile_limit_hit"] = True
     trace.follow_environment()
     with config.patch(settings), _compiling(), trace.scope("dynamo", function=code.co_qualname):
-        result = _compile_frame(*args, **kwargs)
+        try:
+            result = _compile_frame(*args, **kwargs)
+        except (
+            TorchRuntimeError
+        ):  # an op rejects its fake arguments: let eager raise its own error, this once
+            return ConvertFrameReturn(apply_to_code=False)
     metrics = get_compilation_metrics() if "recompiles" in options.dump else []
     if metrics and (cause := metrics[-1].recompile_reason):
         title = f"Dynamo traced {code.co_qualname} ({code.co_filename}:{code.co_firstlineno}) again"

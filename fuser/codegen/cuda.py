@@ -138,9 +138,8 @@ class _Printer:
                 present = "" if statement.mask == ALWAYS else f", {self._mask(statement.mask)}"
                 is_ahead = statement.target.slots > 1 and statement.source.memory == "global"
                 is_ahead &= statement.width * statement.target.dtype.itemsize >= 4
-                self._line(
-                    f"copy_{'async' if is_ahead else 'vector'}<{statement.width}>(&{target}, &{source}{present});"
-                )
+                helper = "copy_async" if is_ahead else "copy_vector"
+                self._line(f"{helper}<{statement.width}>(&{target}, &{source}{present});")
             case ir.Intrinsic():
                 constants = f"<{', '.join(map(str, statement.constants))}>" if statement.constants else ""
                 args = ", ".join(unwrapped(self._scalar(arg)) for arg in statement.args)
@@ -152,10 +151,8 @@ class _Printer:
                     self._line("return;")
                 self._line("}")
             case ir.Bind():
-                self._line(
-                    f"const index_t {_identifier(statement.variable)} = {unwrapped(self._scalar(statement.value))};"
-                )
-                self.names[statement.variable] = _identifier(statement.variable)
+                self.names[statement.variable] = name = _identifier(statement.variable)
+                self._line(f"const index_t {name} = {unwrapped(self._scalar(statement.value))};")
             case ir.Loop():
                 # The prefix keeps a schedule's names, which may be a user's, apart from all others.
                 name = _identifier(statement.axis) if "." in statement.axis.name else f"i_{statement.axis}"

@@ -19,9 +19,9 @@ class Digit(NamedTuple):
 def as_digit(atom: Atom | None, stride: Expr) -> Digit | None:
     base, unit = None, ONE
     if isinstance(atom, Binary) and atom.kind == "%":
-        atom, base = atom.left.atom, atom.right
+        base, atom = atom.right, atom.left.atom
     if isinstance(atom, Binary) and atom.kind == "//":
-        atom, unit = atom.left.atom, atom.right
+        unit, atom = atom.right, atom.left.atom
     if not isinstance(atom, Variable) or atom.is_size or not divides(unit * (base or 1), atom.extent):
         return None
     return Digit(atom, unit, base or atom.extent // unit, stride)

@@ -23,7 +23,8 @@ FLOAT_ONLY = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
-# Besides these: `where`; `copy`, which gives its first operand; `cast` and `bitcast` to any type; and `philox(key, counter, word)`,
+# Besides these: `where`; `copy`, which gives its first operand; `cast` and `bitcast` to any type; and
+# `philox(key, counter, word)`,
 # one int32 word of Philox4x32-10 under an int64 key and counter.
 
 # How many values a reduction carries: argmin and argmax (extreme, position), welford (mean, sum of squared

@@ -19,7 +19,7 @@ def replaced(values: Indices, dim: int, value: IntLike) -> Indices:
 
 def _reshape_map(shape: Indices, target: Indices) -> Indices:
     """Indices into `target` from those of `shape`. Runs of dimensions that match are mapped on their own."""
-    indices, result = identity(shape), []
+    indices, result = identity(shape), list[Expr]()
     start = target_start = 0
     for end in range(1, len(shape) + 1):
         for target_end in range(target_start + 1, len(target) + 1):

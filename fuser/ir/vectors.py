@@ -10,7 +10,7 @@ from fuser.ir.mask import ALWAYS, Mask, nonnegative
 
 
 def run_length(offset: Expr, lane: Axis, limit: int) -> int:
-    """The longest aligned run of adjacent elements that `lane` steps through, a power of two up to `limit`."""
+    """The longest aligned run of adjacent elements that `lane` steps through: a power of two to `limit`."""
     count = lane.extent.value or 1
     width = min(count & -count, limit)
     while width > 1:
@@ -39,7 +39,7 @@ def tiled_strides(load: Load) -> dict[Axis, Expr] | None:
 
 
 class LaneMasks(NamedTuple):
-    """A mask across a vector: the part that all lanes share, and when the rest holds in all, or may in some."""
+    """A vector's mask: the part that all lanes share, and when the rest holds in all, or may in some."""
 
     uniform: Mask
     every: Mask

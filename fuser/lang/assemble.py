@@ -64,17 +64,13 @@ class Assembly:
             return self.make.load(self.arguments[tensor], tensor.shape, tensor.strides, indices, mask)
         if isinstance(tensor, Scan):
             along = indices[tensor.dim].atom
-            others = [index for dim, index in enumerate(indices) if dim != tensor.dim]
+            others = mask.axes.union(*(index.axes for dim, index in enumerate(indices) if dim != tensor.dim))
             is_whole = (
                 isinstance(along, Variable)
                 and along in self._all_axes
                 and along.extent == tensor.shape[tensor.dim]
             )
-            if (
-                not isinstance(along, Variable)
-                or not is_whole
-                or any(along in e.axes for e in (*others, mask))
-            ):
+            if not isinstance(along, Variable) or not is_whole or along in others:
                 raise ScheduleError(
                     f"the scanned dimension {tensor.dim} of {tensor} must be read whole and in order"
                 )

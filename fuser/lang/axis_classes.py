@@ -18,7 +18,7 @@ class AxisClasses:
     """A union-find joins the dimensions that identity maps tie together."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._classes = UnionFind()
+        self._classes: UnionFind = UnionFind()
         self._stretched: list[tuple[Dimension, Expr]] = []
         for tensor in tensors:
             for number, operand in enumerate(tensor.operands):

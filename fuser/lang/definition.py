@@ -75,7 +75,7 @@ def capture(
         return [result.clone() for result in tree_leaves(function(*args))]  # a view has to be written too
 
     contiguous = [torch.empty(example.shape, dtype=example.dtype) for example in examples]
-    mode = "symbolic" if dynamic else "fake"
+    mode: Any = "symbolic" if dynamic else "fake"
     module = make_fx(torch.func.functionalize(flat), tracing_mode=mode)(*contiguous)
     module = make_fx(module, decompositions(module, training=False), tracing_mode=mode)(*contiguous)
     program = translate(module, lambda device: True)

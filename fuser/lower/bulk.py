@@ -1,4 +1,4 @@
-"""Emits a load as one copy by the tensor memory accelerator (TMA), which fills what is out of range with 0."""
+"""Emits a load as one copy by the tensor memory accelerator (TMA), which gives 0 where out of range."""
 
 from __future__ import annotations
 

@@ -159,7 +159,10 @@ class Accumulator:
             self.absorb(element, read(element, step * stride + start, present), present)
 
     def send_to_peers(self, dimensions: Collection[str]) -> Callable[[], None]:
-        """Write the block's result into each block of the cluster. Returns what follows the cluster's barrier."""
+        """Write the block's result into each block of the cluster.
+
+        Returns what follows the cluster's barrier.
+        """
         b, roles = self.b, thread_roles(self.b, dimensions)
         rank, senders = b.kernel.dimensions[CLUSTER], Digits(roles.groups.index, roles.groups.count)
         senders.add(roles.lanes.index, roles.lanes.count)  # a warp for each peer, as far as they go

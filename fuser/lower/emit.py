@@ -80,8 +80,8 @@ class Emitter:
     def _block_guard(self, tree: Tree, depth: int) -> Mask:
         """Where it fails, the whole block has nothing to do in this tree."""
         first, *rest = tree.stages
-        if depth and (tree.axis is None or any(s.memory == "shared" or s.instruction for s in tree.stages)):
-            return ALWAYS
+        if (depth and tree.axis is None) or any(s.memory == "shared" or s.instruction for s in tree.stages):
+            return ALWAYS  # shared tiles are read without a guard
         outer = [loop for loop in first.serial[:depth] if loop not in first.bindings]
         uniform = (
             {*outer, *(self.launch.dimensions[name] for name in BLOCKS)} if len(outer) == depth else set()
@@ -114,7 +114,8 @@ class Emitter:
         if stage.memory == "local" and size.high * max(d.itemsize for d in stage.dtypes) > MAX_LOCAL_BYTES:
             longest = max(self.indexer.storage(stage).layout.axes, key=lambda a: a.extent.high)
             raise ScheduleError(
-                f"{stage} would keep {size} elements in each thread, and local memory takes a constant size up to "
+                f"{stage} would keep {size} elements in each thread, and local memory takes a "
+                "constant size up to "
                 f"{MAX_LOCAL_BYTES} bytes. Compute it inside axis {longest}, or give it another memory"
             )
         self.buffers[stage] = []
@@ -208,7 +209,7 @@ class Emitter:
                 accumulator, place = self._accumulator(stage), self.indexer.own_place(stage)[0]
                 if stage.batched:
                     accumulator.absorb(
-                        place, summarize(b, value.kind, stage.serial[-stage.batched :], *operands, guard)
+                        place, summarize(b, value.kind, stage.serial[-stage.batched :], operands[0], guard)
                     )
                     return
                 step = combiners.combine if stage.merges else combiners.update

@@ -155,8 +155,10 @@ class Indexer:
             if dimension not in SPANS[producer.memory]:
                 remedy = "shared" if dimension in THREADS else "global"
                 raise ScheduleError(
-                    f"{producer} is in {producer.memory} memory with axis {loop} on {dimension}, but {consumer} "
-                    f"doesn't bind that axis to {dimension}. Bind it alike, or put {producer} in {remedy} memory"
+                    f"{producer} is in {producer.memory} memory with axis {loop} on {dimension}, "
+                    f"but {consumer} "
+                    f"doesn't bind that axis to {dimension}. Bind it alike, or put {producer} in "
+                    f"{remedy} memory"
                 )
             if dimension == CLUSTER:
                 raise ScheduleError(f"{consumer} can't read axis {loop} of {producer} across a cluster")

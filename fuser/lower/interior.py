@@ -1,4 +1,6 @@
-"""Gives a streaming loop with ragged vectors a second body, with no masks, for a thread that is far from an edge."""
+"""Gives a streaming loop with ragged vectors a second body, with no masks, for a thread that is far
+from an edge.
+"""
 
 from __future__ import annotations
 

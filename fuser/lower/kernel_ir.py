@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -91,18 +90,13 @@ class Node:
     kernel: Kernel = field(kw_only=True, repr=False)
 
     def parts(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _field_names(type(self))}
+        return {name: getattr(self, name) for name in self.__match_args__}
 
     def children(self) -> Iterator[Node]:
         for part in self.parts().values():
             yield from (
                 item for item in (part if isinstance(part, tuple) else (part,)) if isinstance(item, Node)
             )
-
-
-@cache
-def _field_names(cls: type) -> list[str]:
-    return [f.name for f in fields(cls) if f.name != "kernel"]
 
 
 def walk(*nodes: Node) -> Iterator[Node]:

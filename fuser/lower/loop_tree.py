@@ -86,6 +86,7 @@ def _in_dependency_order(flow: Dataflow, groups: list[list[Stage]], depth: int) 
 
 def _needed_again(loop: Axis, first: Stage, last: Stage) -> ScheduleError:
     return ScheduleError(
-        f"{first} and {last} can't share the loop over axis {loop}: {last} needs a result that is complete only "
+        f"{first} and {last} can't share the loop over axis {loop}: {last} needs a result that is "
+        "complete only "
         "when that loop has ended. Compute their common producer further out, or recompute it"
     )

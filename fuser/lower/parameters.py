@@ -29,7 +29,7 @@ def divides_by_multiplying(atom: Atom) -> bool:
 
 def collect_parameters(b: Builder) -> None:
     kernel = b.kernel
-    used = {}
+    used: dict[ir.Buffer, None] = {}
     for node in ir.walk(*kernel.body):
         used.update({p: None for p in node.parts().values() if isinstance(p, ir.Buffer)})
     external = [buffer for buffer in used if buffer.memory in ("global", "parameter", "tensor map")]

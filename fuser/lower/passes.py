@@ -64,7 +64,7 @@ def lower(
     launches = phases.launches(schedule.flow)
     indexer = Indexer(schedule.flow, launches)
     buffers: dict[Stage, list[Buffer]] = {}
-    kernels = []
+    kernels: list[Kernel] = []
     for launch in launches:
         b = Builder(Kernel(label if not kernels else f"{label}_finish", launch.dimensions, index_dtype, warp))
         with scope("emit"):

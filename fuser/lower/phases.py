@@ -27,9 +27,9 @@ def _after(flow: Dataflow, stages: list[Stage], starts: list[Stage], barred: set
     consumers = flow.consumers()
     found = flow.downstream(starts) & set(stages)
     for stage in reversed(stages):
-        if consumers[stage] and found.issuperset(consumers[stage]) and stage not in barred:
-            if not stage.is_reduction and not barred.intersection(flow.upstream([stage])):
-                found.add(stage)
+        serves_only_them = consumers[stage] and found.issuperset(consumers[stage])
+        if serves_only_them and not stage.is_reduction and barred.isdisjoint(flow.upstream([stage])):
+            found.add(stage)
     return found
 
 
@@ -82,6 +82,7 @@ def _check_hand_over(launch: Launch, scratch: set[Stage]) -> None:
         for dimension in launch.handed_over if stage in launch.late else ():
             if dimension in stage.parallel or stage in scratch:
                 raise ScheduleError(
-                    f"{stage} needs the work of all blocks along {dimension}, so only the last of them runs it, "
+                    f"{stage} needs the work of all blocks along {dimension}, so only the last of "
+                    "them runs it, "
                     f"and axis {stage.parallel.get(dimension, stage.loops[0])} can't be spread over them"
                 )

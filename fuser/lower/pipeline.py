@@ -117,7 +117,9 @@ class _Circular:
             b.add(ir.Barrier)
 
     def with_producer(self) -> None:
-        """A slot's `filled` mbarrier counts the bytes that land, and its `emptied` one the warps that are done."""
+        """A slot's `filled` mbarrier counts the bytes that land, and its `emptied` one the warps that
+        are done.
+        """
         b, over = self.b, self.loop.axis
         slot_bytes = total(buffer.nbytes for buffer in self.buffers)
         slots, (x, y) = self._declare(), (b.kernel.dimensions[name] for name in THREADS[:2])

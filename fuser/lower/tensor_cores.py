@@ -97,11 +97,9 @@ def _shared_tile(
     side: Axis,
     buffers: dict[Stage, list[Buffer]],
 ) -> tuple[Scalar, int, int]:
-    """Where a wgmma operand starts, whether it is transposed, and if so the bytes between its 64-wide strips."""
+    """Where a wgmma operand starts, whether it is transposed, and if so the bytes between its strips."""
     if not isinstance(operand, Use) or not operand.stage.in_bulk:
-        raise ScheduleError(
-            f"with 64 rows on axis {stage.instruction.m}, the operands of {stage} must be bulk loads"
-        )  # type: ignore[union-attr]
+        raise ScheduleError(f"{stage} has 64 rows to an instruction, so axis {side} must be loaded in bulk")
 
     def offset(position: Expr, depth: Expr) -> Expr:
         index, held = indexer.place_for(operand.stage, _at(indexer, stage, side, position, depth))

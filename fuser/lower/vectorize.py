@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from fuser.errors import ScheduleError
 from fuser.gpu import VECTOR_BYTES
 from fuser.ir.index import ZERO, Axis, Expr, axis
@@ -21,7 +23,7 @@ def vectorize(b: Builder) -> None:
             return special
         writes = [s for s in loop.body if isinstance(s, ir.Write) and not s.atomic_add]
         if len(writes) == len(loop.body):
-            return b.collect(lambda: [_widen(b, loop, write) for write in writes])
+            return tuple(s for write in writes for s in b.collect(partial(_widen, b, loop, write)))
         return _scalar(b, loop, loop.body)
 
     b.kernel.body = b.rewrite(b.kernel.body, rule)
@@ -44,10 +46,10 @@ def _width(buffer: Buffer, index: Expr, lane: Axis) -> int:
 
 def _widen(b: Builder, loop: ir.Loop, write: ir.Write) -> None:
     lane, read = loop.axis, write.value
-    if not isinstance(read, ir.Read) or write.buffer.memory != "local":
-        if not isinstance(read, ir.Read) or _width(read.buffer, read.index, lane) == 1:
-            _stage_in_registers(b, loop, write)
-            return
+    is_store = write.buffer.memory != "local"
+    if not isinstance(read, ir.Read) or (is_store and _width(read.buffer, read.index, lane) == 1):
+        _stage_in_registers(b, loop, write)
+        return
     if lane not in read.index.axes | read.mask.axes and write.buffer.memory == "local":
         b.extend(_scalar(b, b.changed(loop, kind="vector"), (b.changed(write, value=b.let("same", read)),)))
         return

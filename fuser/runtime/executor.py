@@ -48,7 +48,7 @@ class Executor:
         self.script = Script(self.program, self._plans, self._plan)
         self.run = self.script.run
         shared: dict[tuple, KernelCache] = {}
-        self._caches = []
+        self._caches: list[KernelCache] = []
         for step in self.script.segments:
             key = (device_of(step), step.fusion.structure)
             if key not in shared:
@@ -79,9 +79,9 @@ class Executor:
                 errors[step] = error
         compile_variants([sized.variant for sized in chosen.values()])
         errors |= {step: sized.variant.error for step, sized in chosen.items() if sized.variant.error}
-        for error in errors.values():
-            if isinstance(error, CudaError):
-                raise error
+        for failure in errors.values():
+            if isinstance(failure, CudaError):  # a missing driver or NVRTC is no fault of one segment
+                raise failure
         if errors:
             raise SegmentsFailed(errors)
         return list(chosen.values())

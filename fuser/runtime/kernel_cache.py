@@ -26,7 +26,7 @@ from fuser.schedule.schedule import Schedule
 
 @dataclass(eq=False)
 class Variant:
-    """One schedule of a fusion, as the kernels of its launches. `binaries` is empty until they are compiled."""
+    """One schedule of a fusion, as the kernels of its launches. `binaries` is empty until compiled."""
 
     generator: Generator
     scheduler: str

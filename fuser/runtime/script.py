@@ -100,7 +100,8 @@ class Script:
         if isinstance(value, Input | Handle):
             if value not in self._names:
                 assert isinstance(value, Input), "a result is used before its call"
-                layout = f"{self._constant(value.shape)}, {self._constant(value.strides)}, {self._global(value.dtype)}"
+                shape, strides = self._constant(value.shape), self._constant(value.strides)
+                layout = f"{shape}, {strides}, {self._global(value.dtype)}"
                 self._lines.append(
                     f"{self._define(value)} = {self._global(allocator(value.device))}({layout})"
                 )

@@ -1,4 +1,6 @@
-"""What a kernel may assume about the sizes of a call: which are multiples of a vector, and that they are small."""
+"""What a kernel may assume about the sizes of a call: which are multiples of a vector, and that they
+are small.
+"""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from fuser.errors import FuserError
 from fuser.gpu import VECTOR_BYTES
@@ -28,7 +28,7 @@ def _empty_strided(
 def conform(
     tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], align: bool
 ) -> torch.Tensor:
-    """The tensor with the layout that kernels were compiled for. A library may choose another than it said."""
+    """The tensor with the layout that kernels were compiled for. A library may have chosen another."""
     if tensor.shape != shape:
         raise FuserError(f"a graph that was compiled for shape {list(shape)} got {list(tensor.shape)}")
     matches = all(got == wanted for got, wanted, extent in zip(tensor.stride(), strides, shape) if extent > 1)

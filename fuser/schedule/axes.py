@@ -113,7 +113,7 @@ class Derivations:
 
     def walk(self, loops: Mapping[Axis, Expr]) -> Walk:
         """Backward from the loops. Every split's source is guarded: an inner one may overrun in bounds."""
-        values, guards, used = dict(loops), {}, set()
+        values, guards, used = dict(loops), {}, set[Axis]()
         pending = list(reversed(self._transforms.values()))
         while ready := [t for t in pending if all(a in values for a in (*t.results, *t.needs))]:
             for transform in ready:

@@ -39,7 +39,8 @@ class Dataflow:
             assert isinstance(reduction, Use)
             return Use(reduction.stage, value.part)
         axes = tuple(a for a in self.fusion.axes if a in value.axes)
-        reduced, dtypes = (), [value.dtype]
+        reduced: tuple[Axis, ...] = ()
+        dtypes = [value.dtype]
         if isinstance(value, Reduction):
             reduced, dtypes = value.over, ops.part_dtypes(value.kind, [o.dtype for o in value.operands])
         stage = Stage(

@@ -43,7 +43,9 @@ def clamp(value: int, low: int, high: int) -> int:
 
 
 class Traits:
-    """`main` are the axes of the kernel's own work; each of `sides` is the axis of some work that rides along."""
+    """`main` are the axes of the kernel's own work; each of `sides` is the axis of some work that rides
+    along.
+    """
 
     def __init__(self, fusion: Fusion, main_axes: int = 1) -> None:
         self.fusion = fusion

@@ -125,6 +125,10 @@ def _widened(b: ValueBuilder, narrow: Value) -> Value:
     )
 
 
+def _has_exact_reciprocal(number: float) -> bool:
+    return abs(math.frexp(number)[0]) == 0.5 and 2**-100 < abs(number) < 2**100
+
+
 def cheaper_arithmetic(fusion: Fusion) -> Fusion:
     """Approximations whose error is far below a 16-bit result's rounding, and casts that pair up."""
     loose = _rounded_later(fusion)
@@ -135,9 +139,8 @@ def cheaper_arithmetic(fusion: Fusion) -> Fusion:
         first, last = new.operands[0], new.operands[-1]
         if new.op == "cast" and first.dtype in (torch.float16, torch.bfloat16):
             return _widened(b, first)
-        if new.op == "div" and isinstance(last, Constant) and abs(math.frexp(last.value)[0]) == 0.5:
-            if 2**-100 < abs(last.value) < 2**100:
-                return b.apply("mul", first, b.constant(1 / last.value, last.dtype))
+        if new.op == "div" and isinstance(last, Constant) and _has_exact_reciprocal(last.value):
+            return b.apply("mul", first, b.constant(1 / last.value, last.dtype))
         if old not in loose:
             return None
         if new.op == "div" and _one_plus(old.operands[1], "exp"):

@@ -244,7 +244,11 @@ class Schedule:
     def _insert(self, like: Stage, before: Stage | None, suffix: str, **changes: Any) -> Stage:
         """A new stage with the loops of `like`, and just after it unless `before` says otherwise."""
         name = self.flow.new_name(f"{like.name.rsplit('_', 1)[0]}_{suffix}")
-        fields = {"loops": list(like.loops), "bindings": dict(like.bindings), "shared_loops": ()} | changes
+        fields: dict[str, Any] = {
+            "loops": list(like.loops),
+            "bindings": dict(like.bindings),
+            "shared_loops": (),
+        } | changes
         stage = replace(like, name=name, **fields)
         self._place(stage, like, before)
         return stage
@@ -293,7 +297,7 @@ class Schedule:
 
     @primitive
     def recompute(self, consumers: Sequence[Stage], keep: Sequence[Stage] = ()) -> None:
-        """Give the consumers copies of their own of all that they depend on, back to reductions and `keep`."""
+        """Give the consumers their own copies of all that they depend on, back to reductions and `keep`."""
         flow, kept = self.flow, set(keep)
         cone = flow.upstream(consumers, lambda stage: stage in kept or stage.is_reduction) - set(consumers)
         copies = {stage: self._insert(stage, None, "again") for stage in self.stages if stage in cone}
@@ -330,7 +334,8 @@ class Schedule:
 
     @primitive
     def pipeline(self, stage: Stage, slots: int, *, bulk: bool = False) -> None:
-        """Load into a circular shared buffer, `slots - 1` iterations ahead in the loop that it is computed at.
+        """Load into a circular shared buffer, `slots - 1` iterations ahead in the loop that it is
+        computed at.
 
         With `bulk`, a warpgroup of its own fills the slots by TMA: a box is the stage's two innermost loops.
         """
@@ -342,7 +347,7 @@ class Schedule:
 
     @primitive
     def batch(self, stage: Stage, *axes: AxisRef) -> None:
-        """Summarize these innermost loops of a Welford or softmax reduction, and update its state only then."""
+        """Let a Welford or softmax reduction summarize these innermost loops before it updates its state."""
         loops = [self.axis_of(stage, ref) for ref in axes]
         is_run = all(self.flow.reduces(stage, loop) and stage.bindings.get(loop) == UNROLL for loop in loops)
         if getattr(stage.value, "kind", None) not in ("welford", "softmax") or stage.merges:
@@ -355,7 +360,7 @@ class Schedule:
 
     @primitive
     def tensorize(self, stage: Stage, m: AxisRef, n: AxisRef, k: AxisRef) -> Axis:
-        """Hand three loops of a dot to a tensor-core instruction. Returns the axis that it binds to thread.x."""
+        """Hand three loops of a dot to a tensor-core instruction. Returns the axis bound to thread.x."""
         loops = [self._free_axis(stage, ref, "tensorize") for ref in (m, n, k)]
         return tensorize(self.flow, stage, *loops)
 

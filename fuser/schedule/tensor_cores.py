@@ -28,7 +28,8 @@ def tensorize(flow: Dataflow, stage: Stage, m: Axis, n: Axis, k: Axis) -> Axis:
     is_warpgroup = rows == 64 and cols in range(8, 257, 8) and depth == 16
     if depth * dot.operands[0].dtype.itemsize != K_BYTES or not (is_warpgroup or (rows, cols) == (16, 8)):
         raise ScheduleError(
-            f"axes {m}, {n} and {k} are {m.extent} x {n.extent} x {k.extent}, and an instruction takes 16 x 8 x 16 "
+            f"axes {m}, {n} and {k} are {m.extent} x {n.extent} x {k.extent}, and an instruction "
+            "takes 16 x 8 x 16 "
             "(16 x 8 x 8 in float32), or 64 x a multiple of 8 up to 256 x 16"
         )
     if [flow.reduces(stage, loop) for loop in (m, n, k)] != [False, False, True] or m == n:

@@ -8,7 +8,7 @@ import networkx as nx
 
 
 class Contraction:
-    """Keeps a topological order as nodes merge (Pearce and Kelly), so a search stays between the two nodes."""
+    """Keeps a topological order as nodes merge (Pearce and Kelly), so a search stays between the two."""
 
     def __init__(self, graph: nx.DiGraph, priority: Callable[[Hashable], int]) -> None:
         self.graph = graph

@@ -151,7 +151,7 @@ class Merger:
             )
             return None if is_epilogue else "a matrix product takes only pointwise work on its result"
         reduced_before: dict[Input, frozenset[Axis]] = {}
-        reduced, scanned, needed_again = set(), set(), set()
+        reduced, scanned, needed_again = set[Axis](), set[Axis](), set[Axis]()
         for unit, placement in group.members.items():
             upstream = frozenset().union(*(reduced_before.get(buffer, ()) for buffer, _ in unit.reads))
             needed_again |= upstream & placement.axes

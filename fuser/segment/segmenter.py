@@ -129,9 +129,9 @@ class _Segmenter:
             batches: dict[torch.device, list[Unit]] = defaultdict(list)
             for node in sorted(generation, key=self._priority):
                 beside = nx.all_neighbors(graph, node)
-                if isinstance(node, Group) and node.is_pointwise:
-                    if not any(isinstance(other, Call) and other.role != "plain" for other in beside):
-                        batches[_device(node.units[0])].append(node.units[0])
+                is_free = not any(isinstance(other, Call) and other.role != "plain" for other in beside)
+                if is_free and isinstance(node, Group) and node.is_pointwise:
+                    batches[_device(node.units[0])].append(node.units[0])
             for units in batches.values():
                 self._pack(units)
 

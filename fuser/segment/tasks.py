@@ -60,10 +60,10 @@ class Tasks:
         for write in writes:
             tensor = sources[write] = write.tensor
             if write.in_place:
-                if write.buffer not in read_eagerly and tensor not in self.buffers:
-                    if _updates_part_of(tensor, write.buffer, consumers.get(write.buffer, [])):
-                        self.buffers[tensor] = write.buffer
-                        self.updated.add(write.buffer)
+                is_free = write.buffer not in read_eagerly and tensor not in self.buffers
+                if is_free and _updates_part_of(tensor, write.buffer, consumers.get(write.buffer, [])):
+                    self.buffers[tensor] = write.buffer
+                    self.updated.add(write.buffer)
                 if isinstance(tensor, Input):  # another write may overwrite it, as in a swap
                     sources[write] = copy(tensor)
             elif not isinstance(tensor, Input):
@@ -75,7 +75,8 @@ class Tasks:
             step for step in self.program.steps if isinstance(step, Write) and step.buffer.numel != ZERO
         ]
         sources = self._assign_buffers(writes)
-        # The value of an in-place write is a root, so that it has read all it needs before any is overwritten.
+        # The value of an in-place write is a root, so that it has read all it needs before any is
+        # overwritten.
         written = {*self.buffers, *(t for w, t in sources.items() if w.in_place and not isinstance(t, Full))}
         inlining = Inlining(in_order(sources.values()), written, self.program.hints)
         self.maker = UnitMaker(inlining, self.buffers, self.program.hints)
@@ -98,7 +99,7 @@ class Tasks:
                 self.readers[slot].append(task)
             for slot in writes:
                 self.writers[slot].append(task)
-        graph = nx.DiGraph()
+        graph: nx.DiGraph = nx.DiGraph()
         graph.add_nodes_from(self.order)
         graph.add_edges_from(pairwise(call for call in self.calls if call.ordered))
         overwritten = set(self.program.inputs) - self.updated

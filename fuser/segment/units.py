@@ -1,4 +1,4 @@
-"""Units: the smallest pieces of work that could each be a kernel. A unit is a root with all inlined into it."""
+"""Units: the smallest pieces of work that could be kernels. A unit is a root with all inlined into it."""
 
 from __future__ import annotations
 

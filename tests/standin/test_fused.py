@@ -147,3 +147,23 @@ def test_a_transformer_layer_trains_under_autocast():
         got = step(fuser.jit(layer))
     assert seen.launches and seen.library_calls
     assert_matches(got, step(layer), tolerance=5e-2)
+
+
+@on_cuda
+def test_over_48_kib_of_shared_memory_and_tensor_maps():
+    def product(a, b):
+        return (a @ b).relu()
+
+    inputs = torch.randn(64, 136).half() / 8, torch.randn(136, 72).half()
+    assert fuser.explain(product, *inputs, matmul="fused").kernels[0].shared_bytes > 48 * 1024
+    with fuser.profile() as profile:
+        got = torch.compile(product, backend="fuser", options={"matmul": "fused"})(
+            *(x.cuda() for x in inputs)
+        )
+    torch.testing.assert_close(got.cpu(), product(*inputs), rtol=4e-3, atol=4e-3)
+    assert len(profile.launches) == 1
+
+
+@on_cuda
+def test_a_row_across_a_cluster():
+    check(scaled_softmax, (torch.randn(2, 40_000),))

@@ -263,6 +263,29 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   return launch_kernel(function, launch, parameters, extra);
 }
 
+// In the simulator's own encoding, which checks the remaining rules when the kernel uses the map.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  REQUIRE(current_context(), INVALID_CONTEXT, "the thread has no current context");
+  REQUIRE(1 <= rank && rank <= 5 && uintptr_t(address) % 16 == 0, INVALID_VALUE, "bad rank or alignment");
+  REQUIRE(type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && !interleave && std::count(steps, steps + rank, 1) == rank,
+          NOT_SUPPORTED, "the stand-in lacks that kind of tensor map");
+  struct {
+    char magic[4];
+    unsigned char rank, element_bytes, swizzle_bytes, padding;
+    void* address;
+    uint64_t sizes[5], strides[5];
+    uint16_t box[5];
+  } encoded{{'T', 'M', 'A', 'p'}, uint8_t(rank), 2, uint8_t(swizzle ? 16 << swizzle : 0), 0, address, {}, {}, {}};
+  std::copy_n(sizes, rank, encoded.sizes);
+  std::copy_n(strides, rank - 1, encoded.strides);
+  std::copy_n(box, rank, encoded.box);
+  memcpy(map, &encoded, sizeof encoded);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) {
   TRY(resolve(&stream));
   Allocation found;

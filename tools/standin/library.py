@@ -139,6 +139,8 @@ def _find(module: int, name: bytes, kernel: Any) -> int | None:
 @callback(POINTER(_Launch), c_void_p)
 def _run(pointer: Any, address: int) -> None:
     from fuser import sim
+    from fuser.sim.tensor_maps import SIZE as MAP_BYTES
+    from fuser.sim.tensor_maps import TensorMap
 
     launch = pointer[0]
     ptx, signature, sizes = _kernels[launch.kernel]
@@ -147,7 +149,11 @@ def _run(pointer: Any, address: int) -> None:
         args.append(ctypes.string_at(address, size))
         address += size
         # The kernel may touch those of its device's allocations that a parameter points into.
-        found, value = _Allocation(), c_size_t(int.from_bytes(args[-1][:8], "little"))
+        mapped = TensorMap.from_bytes(args[-1]) if size == MAP_BYTES else None
+        found, value = (
+            _Allocation(),
+            c_size_t(mapped.address if mapped else int.from_bytes(args[-1][:8], "little")),
+        )
         if library.standin_find_allocation(value, ctypes.byref(found)) and found.device == launch.device:
             buffers[found.start] = host_bytes(found.start, found.size)
     stream = 0 if launch.stream in (None, 1) else launch.stream

@@ -18,7 +18,7 @@ def refusal(summary: Summary, gpu: Gpu) -> str | None:
         return "a scan shares its kernel only with pointwise work"
     if len(summary.reduced) == 2:
         if "row" in summary.needed_again or not summary.cols_are_static or summary.cols > both_ways.MAX_COLS:
-            return "rows and columns are reduced together only while a row of fixed length fits a block's registers"
+            return "rows and columns are reduced together only if a row of fixed length fits in registers"
     elif "col" in summary.needed_again and summary.cols > MAX_NORMALIZED_ROW:
         return "the rows are too long for one block to reduce and then use"
     elif (
@@ -41,7 +41,8 @@ def choose(problem: Problem, gpu: Gpu) -> Heuristic:
     row, col = traits.main
     if row in traits.reduced:
         return columns.choose(problem, gpu)
-    # The statistics of a softmax, without the softmax itself, stream. Short rows still do better in registers.
+    # The statistics of a softmax, without the softmax itself, stream. Short rows still do better in
+    # registers.
     streams = problem.extent(col) > MAX_KEPT_STATISTICS_ROW and not traits.online.is_needed_again(col)
     return (
         persistent.choose(problem, gpu)

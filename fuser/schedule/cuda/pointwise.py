@@ -8,13 +8,14 @@ from fuser.gpu import MAX_GRID, Gpu
 from fuser.ir.digits import as_digit
 from fuser.ir.index import ONE, Expr, divides
 from fuser.schedule.cuda.tiling import MIN_PEELED_ROW, finish, loads_in_flight, peel, row_vectors
-from fuser.schedule.problem import Problem, Traits
+from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_below
 from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR
 from fuser.schedule.tiling import stages_along, tile
 
 THREADS = 128
+RELAYOUT_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -75,5 +76,8 @@ def choose(problem: Problem, gpu: Gpu) -> Pointwise | ByRows:
         return ByRows(width, vector, shift, loads_in_flight(rows, vector, *rows.main))
     # A pointwise kernel runs at full occupancy, so each thread needs only half the usual loads.
     unroll = max(loads_in_flight(traits, vector, flat) // 2, 1)
+    # The runs of a relayout may end inside sectors, and a larger block wastes fewer of those.
+    if any(len(a.index.terms) > 2 for a in traits.full_accesses(flat)):
+        unroll = clamp(power_of_two_below(RELAYOUT_BYTES / max(vector * traits.loaded_bytes(flat), 1)), 1, 4)
     fills_gpu = problem.extent(flat) >= vector * unroll * gpu.sms * gpu.threads_per_sm
     return Pointwise(vector, unroll if fills_gpu and not traits.sides else 1)

@@ -53,7 +53,7 @@ def peel(s: Schedule, nest: Nest, col: Axis, shift: Expr) -> Axis:
 
 
 def finish(s: Schedule, traits: Traits, nest: Nest, hoisted: Sequence[Stage] = ()) -> Schedule:
-    """Spread the side work over the nest's threads, end grid reductions, and inline all but the main loads."""
+    """Spread side work over the nest's threads, end grid reductions, and inline all but the main loads."""
     threads = [(f"side_{d[-1]}", nest.parallel[d].extent, d) for d in reversed(THREADS) if d in nest.parallel]
     for side in traits.sides:
         own = s.nest(side)

@@ -66,7 +66,7 @@ def block_tiles(
     return within_m, within_n
 
 
-def thread_levels(dot: Stage) -> list[Level]:
+def thread_levels(dot: Nest) -> list[Level]:
     """For work that all of a block's threads share out."""
     return [(f"thread_{d[-1]}", dot.parallel[d].extent, d) for d in reversed(THREADS) if d in dot.parallel]
 

@@ -124,7 +124,9 @@ class _Scheduler:
         return nest, [step_k, *steps], own, [within_step]
 
     def _k_digits(self, nest: Nest, within_step: Axis) -> tuple[list[Axis], Axis, Axis, Axis]:
-        """Further steps, then which word of the instruction, which thread of four, and which of a word's pair."""
+        """Further steps, then which word of the instruction, which thread of four, and which of a
+        word's pair.
+        """
         s = self.s
         if not self.tiles.permuted:
             word, rest = s.split(nest, within_step, 4 * self.per_word, names=("word", "in_word"))
@@ -154,7 +156,7 @@ class _Scheduler:
                 s.recompute([end])
                 self._operand(side, [stage for stage in s.stages if stage in s.flow.upstream([end])], nest)
         s.transform_like(nest, [dot])
-        s.tensorize(dot, *own, depth)
+        s.tensorize(dot, own[0], own[1], depth)
         return finish_product(s, self.traits, dot, *self._nest(with_k=False), [])
 
     def _operand(self, side: int, stages: list[Stage], warp_nest: Nest) -> None:
