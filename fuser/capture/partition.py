@@ -71,6 +71,8 @@ def _is_size(node: fx.Node) -> bool:
 def _is_fused(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_fused(node.all_input_nodes[0])
+    if eager_ops.is_library(node.target):  # a product's operands come from memory, even if it is generated
+        return False
     return node.target in LOWERINGS or (
         _is_size(node) and node.target is not aten._local_scalar_dense.default
     )

@@ -18,7 +18,7 @@ def test_float8_casts_are_exact(dtype, arch):
     codes = torch.arange(256).byte().view(dtype)
     check(lambda x, codes: (x.to(dtype).float(), codes.float()), wide, codes, tolerance=0, arch=arch)
     narrow = torch.compile(lambda x: x.to(dtype), backend="fuser", options={"target": "sim", "arch": arch})
-    finite = wide[wide.isfinite()]
+    finite = wide[wide.to(dtype).float().isfinite()]  # bit for bit, so with the signs of zeros
     assert torch.equal(narrow(finite).view(torch.uint8), finite.to(dtype).view(torch.uint8))
 
 
