@@ -38,3 +38,9 @@ __device__ __forceinline__ bool is_last_to_arrive(int* arrivals, int count) {
   if (is_last) __threadfence();
   return is_last;
 }
+
+// Until the kernel before this one has ended and its writes are visible. The next one may then start.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}

@@ -34,6 +34,7 @@ class Options:
     fma: bool = True
     opt_level: int = 3
     static_shared: bool = False
+    overlap_launches: bool = False
     mode: str = "default"
     dump: frozenset[str] = frozenset()
     cache_dir: Path = field(default_factory=default_cache_dir)
@@ -96,6 +97,7 @@ _SETTINGS = {
     "fma": _Setting("DISABLE_FMA", _switch),
     "opt_level": _Setting("JIT_OPT_LEVEL", lambda value: int(_choice(value, ("0", "1", "2", "3")))),
     "static_shared": _Setting("STATIC_SHARED", _switch),
+    "overlap_launches": _Setting("OVERLAP_LAUNCHES", _switch),
     "mode": _Setting("MODE", lambda value: _choice(value, MODES)),
     "dump": _Setting("DUMP", _stages),
     "cache_dir": _Setting("CACHE_DIR", _folder),

@@ -24,9 +24,9 @@ from fuser.schedule.stage import CLUSTER, THREADS
 MAX_STATIC_SHARED = 48 * KIB
 
 
-def print_cuda(kernel: Kernel, static_shared: bool = False) -> tuple[str, str]:
+def print_cuda(kernel: Kernel, static_shared: bool = False, overlaps: bool = False) -> tuple[str, str]:
     """The kernel's name, which ends in a hash of its text, and its source."""
-    printer = _Printer(kernel)
+    printer = _Printer(kernel, overlaps)
     body, head = printer.body(static_shared), printer.head()
     name = f"{kernel.label}_{hashlib.sha256(f'{head}{body}'.encode()).hexdigest()[:8]}"
     code = f"{head[0]} {name}(\n    {head[1]}) {{\n{body}\n}}\n"
@@ -36,8 +36,8 @@ def print_cuda(kernel: Kernel, static_shared: bool = False) -> tuple[str, str]:
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, overlaps: bool) -> None:
+        self.kernel, self.overlaps = kernel, overlaps
         self.lines: list[str] = []
         self.host = {value: variable.name for variable, value in kernel.scalars.items()}
         self.names: ChainMap[Atom, str] = ChainMap({a: _identifier(a) for a in kernel.dimensions.values()})
@@ -60,9 +60,10 @@ class _Printer:
         if buffer.memory == "parameter":
             return f"{element} {buffer.name}"
         if buffer not in self.writes and not buffer.zeroed:
-            return f"const {element}* __restrict__ {buffer.name}"
+            # A load that is known to be read-only may be moved above the wait for the previous kernel.
+            return f"const {element}* {'__restrict__ ' * (not self.overlaps)}{buffer.name}"
         # Memory that other threads write mustn't look private to the compiler.
-        is_private = buffer.argument is not None and not buffer.contended
+        is_private = buffer.argument is not None and not buffer.contended and not self.overlaps
         return f"{element}* {'__restrict__ ' * is_private}{buffer.name}"
 
     def body(self, static_shared: bool) -> str:
@@ -72,6 +73,8 @@ class _Printer:
             for name, dimension in self.kernel.dimensions.items():
                 if dimension.extent != ONE:
                     self._line(f"const index_t {_identifier(dimension)} = {self._builtin(name)};")
+            if self.overlaps:
+                self._line("wait_for_previous_kernel();")
             self._statements(self.kernel.body)
         return "\n".join(self.lines)
 

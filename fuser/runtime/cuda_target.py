@@ -181,15 +181,18 @@ def _packer_factory(formats: tuple[str, ...], constants: tuple[int, ...]) -> Cal
 def _launcher(function: driver.Function, spec: LaunchSpec) -> Callable[[int, int, int], Any]:
     """The driver's launch, lacking only the stream, the table of arguments and `extra`."""
     api = driver.api()
-    if spec.cluster == (1, 1, 1):
+    if spec.cluster == (1, 1, 1) and not spec.overlaps:
         return functools.partial(
             api.cuLaunchKernel, function.handle, *spec.grid, *spec.block, spec.shared_bytes
         )
 
-    attribute = api.CUlaunchAttribute()
-    attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    size = attribute.value.clusterDim
+    cluster, overlap = api.CUlaunchAttribute(), api.CUlaunchAttribute()
+    cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = cluster.value.clusterDim
     size.x, size.y, size.z = spec.cluster
+    overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    attributes = [cluster] * (spec.cluster != (1, 1, 1)) + [overlap] * spec.overlaps
 
     @functools.lru_cache(maxsize=8)
     def configuration(stream: int) -> Any:
@@ -198,7 +201,7 @@ def _launcher(function: driver.Function, spec: LaunchSpec) -> Callable[[int, int
         config.blockDimX, config.blockDimY, config.blockDimZ = spec.block
         config.sharedMemBytes = spec.shared_bytes
         config.hStream = stream
-        config.attrs, config.numAttrs = [attribute], 1
+        config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
     return lambda stream, table, extra: api.cuLaunchKernelEx(

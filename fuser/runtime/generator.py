@@ -52,6 +52,7 @@ class Generator(Protocol):
 class CudaGenerator:
     def __init__(self, target: GpuTarget, options: Options) -> None:
         self.target, self.options = target, options
+        self._overlaps = options.overlap_launches and target.gpu.capability >= 90
 
     def refusal(self, summary: Summary) -> str | None:
         return cuda.refusal(summary, self.target.gpu)
@@ -64,7 +65,10 @@ class CudaGenerator:
             kernels = lower(schedule, label, index_dtype)
         dump(self.options, "kernel_ir", label, lambda: "\n".join(map(listing, kernels)))
         with scope("print", kernel=label):
-            return [Generated(k, Source(*print_cuda(k, self.options.static_shared))) for k in kernels]
+            return [
+                Generated(k, Source(*print_cuda(k, self.options.static_shared, self._overlaps)))
+                for k in kernels
+            ]
 
     def launch_spec(self, kernel: Kernel, sizes: Mapping[Variable, int]) -> LaunchSpec:
         verify_limits(kernel, sizes, self.target.gpu)
@@ -72,7 +76,9 @@ class CudaGenerator:
         shared_bytes = 0 if self.options.static_shared else kernel.shared_bytes.evaluate(sizes)
         grid = (x * cluster, y, z) if all(block) else (0, 0, 0)
         threads = (max(block[0], 1), max(block[1], 1), max(block[2], 1))
-        return LaunchSpec(grid, threads, shared_bytes, parameters(kernel, sizes), (cluster, 1, 1))
+        return LaunchSpec(
+            grid, threads, shared_bytes, parameters(kernel, sizes), (cluster, 1, 1), self._overlaps
+        )
 
 
 def parameters(kernel: Kernel, sizes: Mapping[Variable, int]) -> tuple[Pointer | Scalar, ...]:

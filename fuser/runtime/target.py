@@ -69,6 +69,7 @@ class LaunchSpec:
     shared_bytes: int
     parameters: tuple[Pointer | Scalar, ...]
     cluster: Dim3 = (1, 1, 1)
+    overlaps: bool = False  # the kernel itself waits for the one before it
 
 
 # Takes, in the parameters' order, a tensor for each Pointer and a number for each Scalar without a value.

@@ -52,7 +52,7 @@ def test_too_much_shared_memory_names_the_buffers_and_the_limit(tutorial):
     a, b = torch.randn(40, 300), torch.randn(300, 40)
     close(kernel(a, b, depth=220), a @ b)  # over 48 KiB
     with pytest.raises(
-        ScheduleError, match=r"need 79\d+ bytes \(load_in0_1 38528, load_in1_2 39600\).*65536"
+        ScheduleError, match=r"need 78128 bytes \(load_in0_1 38528, load_in1_2 39600\).*65536"
     ):
         kernel(a, b, depth=300)
 

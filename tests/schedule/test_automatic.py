@@ -10,7 +10,7 @@ from fuser.gpu import KIB
 from tests.support import FLOATS, check, count_barriers, edited_kernels, without_barrier
 
 # A block of these takes at most 64 threads, which hold 2,048 elements of a row in registers.
-SMALL = Gpu(80, 2, 16 * KIB, threads_per_sm=128)
+SMALL = Gpu(80, 2, 20 * KIB, threads_per_sm=128)
 CRAMPED = Gpu(80, 2, 2 * KIB, threads_per_sm=128)
 WITH_CLUSTERS = Gpu(90, 8, 16 * KIB, threads_per_sm=128)
 ROOMY = Gpu(80, 16, 64 * KIB)
@@ -43,7 +43,7 @@ PATHS = {
     "peeled rows": (statistics(1), (5, 2051), SMALL, "inner reduction"),
     "few long rows": (statistics(1), (2, 9000), ROOMY, "inner reduction"),
     "few longer rows": (statistics(1), (2, 30001), ROOMY, "grid reduction"),
-    "a softmax's statistics, and their use, in two launches": (
+    "only the statistics of a softmax": (
         lambda x: x.log_softmax(1).gather(1, x[:, :1].long() * 0),
         (3, 9001),
         SMALL,

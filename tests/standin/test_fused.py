@@ -167,3 +167,11 @@ def test_over_48_kib_of_shared_memory_and_tensor_maps():
 @on_cuda
 def test_a_row_across_a_cluster():
     check(scaled_softmax, (torch.randn(2, 40_000),))
+
+
+@on_cuda
+def test_overlapping_launches_wait_before_they_load():
+    x = torch.randn(2, 40_000)
+    ptx = fuser.explain(scaled_softmax, x, overlap_launches=True).kernels[0].ptx
+    assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global") and "ld.global.nc" not in ptx
+    check(scaled_softmax, (x,), compiled=fuser.jit(scaled_softmax, overlap_launches=True))

@@ -256,6 +256,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                 config->sharedMemBytes,
                 config->hStream};
   for (unsigned i = 0; i < config->numAttrs; i++) {
+    // Launches run one after the other here, which this attribute allows too.
+    if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) continue;
     REQUIRE(config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, NOT_SUPPORTED,
             "the stand-in lacks that attribute");
     memcpy(launch.cluster, &config->attrs[i].value.clusterDim, sizeof launch.cluster);

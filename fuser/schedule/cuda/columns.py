@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fuser.gpu import Gpu
+from fuser.gpu import WARP, Gpu
 from fuser.ir import ops
 from fuser.ir.fusion import Reduction
 from fuser.ir.index import Axis, Variable
@@ -83,9 +83,14 @@ def choose(problem: Problem, gpu: Gpu) -> Columns:
         threads //= 2
     threads = min(threads, power_of_two_above(vectors))
     thread_rows = clamp(power_of_two_above(rows / 4), 1, block // threads)
-    while thread_rows > 1 and thread_rows * threads * vector * state > gpu.shared_bytes:
+
+    def wide_enough(thread_rows: int) -> int:
+        """A block of few rows takes more columns, and is at least a warp."""
+        return min(max(threads, 128 // thread_rows), max(power_of_two_above(vectors), WARP // thread_rows))
+
+    while thread_rows > 1 and thread_rows * wide_enough(thread_rows) * vector * state > gpu.shared_bytes // 2:
         thread_rows //= 2
-    threads = min(max(threads, 128 // thread_rows), max(power_of_two_above(vectors), 32 // thread_rows))
+    threads = wide_enough(thread_rows)
     steps = power_of_two_above(rows / thread_rows)
     unroll = min(loads_in_flight(traits, vector, row, col), steps)
     if traits.is_needed_again(row):
