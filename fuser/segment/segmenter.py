@@ -60,7 +60,10 @@ class _Segmenter:
             self._assemble(node, wanted, tuple(cuts[node])) if isinstance(node, Group) else node
             for node in nx.lexicographical_topological_sort(self.dag.graph, self._priority)
         ]
-        return replace(self.program, steps=steps)
+        # A root is never read if its readers slice all of it away.
+        return replace(
+            self.program, steps=[s for s in steps if not isinstance(s, Segment) or s.fusion.stores]
+        )
 
     def _candidates(self) -> Iterator[tuple[int, Unit, Unit]]:
         """Pairs of units, with the bytes saved by putting them in one kernel."""

@@ -107,7 +107,7 @@ class Tasks:
             base = self.bases.get(slot, slot)
             if base in overwritten:  # a functional graph reads only the old values of its inputs
                 later = self.writers.get(base, ())
-                graph.add_edges_from((r, w) for r in readers for w in later if not self._follows(r, w))
+                graph.add_edges_from((r, w) for r in readers for w in later if not self._follows(r, w, slot))
             if slot not in overwritten:
                 graph.add_edges_from(
                     (w, r) for r in readers for w in self.writers.get(slot, ()) if r is not w
@@ -117,7 +117,9 @@ class Tasks:
                 graph.add_edges_from((writer, last) for writer in writers[:-1])
         return graph
 
-    def _follows(self, reader: Task, writer: Task) -> bool:
-        """Eager calls keep their own order around one that mutates."""
+    def _follows(self, reader: Task, writer: Task, slot: Slot) -> bool:
+        """Eager calls keep their own order around one that mutates, and its result is the new value."""
+        if isinstance(writer, Call) and slot is writer.result:
+            return True
         both_calls = isinstance(reader, Call) and isinstance(writer, Call)
         return both_calls and self.position[reader] >= self.position[writer]

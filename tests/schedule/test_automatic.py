@@ -47,7 +47,7 @@ PATHS = {
         lambda x: x.log_softmax(1).gather(1, x[:, :1].long() * 0),
         (3, 9001),
         SMALL,
-        "inner reduction",
+        "grid reduction",
     ),
     "many columns": (statistics(0), (20, 600), SMALL, "outer reduction"),
     "few columns": (statistics(0), (3001, 8), ROOMY, "outer reduction"),
