@@ -12,7 +12,7 @@ RUN = $(VENV)/bin/python -m
 # Named after everything that decides what is installed, since a fresh clone's file times say nothing.
 STAMP := $(VENV)/installed-$(firstword $(shell echo '$(CURDIR) $(PINS) $(EXTRAS)' | cat - setup.py | cksum))
 
-.PHONY: sweep test demo lint opinfo models test-versions
+.PHONY: sweep test demo lint opinfo models test-cpu test-versions
 
 test: $(STAMP)
 	$(RUN) pytest -n 2 $(PYTEST_ARGS)
@@ -40,6 +40,13 @@ models: $(STAMP)
 	$(TORCHRUN) -m tools.train_gpt --parallel ddp
 	$(TORCHRUN) -m tools.train_gpt --parallel fsdp
 	$(RUN) tools.generate
+
+# The native CPU target on what `make test` gives the simulator, with no C or C++ compiler to be found.
+ON_CPU = PATH=$(abspath $(VENV))/bin CUDA_VISIBLE_DEVICES= FUSER_TARGET=auto $(RUN)
+test-cpu: $(STAMP)
+	$(ON_CPU) pytest -n 2 -k "not cuda_graphs" tests/cpu tests/test_hard_cases.py \
+		tests/properties/test_relayout_chains.py tests/training/test_models.py
+	$(ON_CPU) tools.opinfo --target auto
 
 # The oldest torch, the CUDA 12 compiler and bindings, and the newest torch.
 test-versions:

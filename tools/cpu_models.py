@@ -31,7 +31,16 @@ def minilm_inference(backend: str, batch: int = 16, tokens: int = 128) -> Run:
 
 def gpt_training_step(backend: str) -> Run:
     """Four layers of width 256 on 8 x 128 tokens, with dropout. The optimizer is eager's for all."""
-    config = GPT2Config(vocab_size=4096, n_positions=128, n_embd=256, n_layer=4, n_head=4, use_cache=False)
+    config = GPT2Config(
+        vocab_size=4096,
+        n_positions=128,
+        n_embd=256,
+        n_layer=4,
+        n_head=4,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
     model = GPT2LMHeadModel(config).train()
     optimizer, ids = torch.optim.AdamW(model.parameters(), 1e-4), torch.randint(4096, (8, 128))
     loss = compiled(lambda: model(input_ids=ids, labels=ids).loss, backend)
