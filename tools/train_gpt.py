@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ import fuser
 
 VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS, BATCH = 50, 16, 32, 2, 2, 4
 TOLERANCE = 1e-3
+BUCKET_BYTES = 1 << 16
 
 
 class Block(nn.Module):
@@ -57,12 +59,13 @@ class Gpt(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
 
 
+@mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", BUCKET_BYTES)  # no bucket may be smaller
 def train(steps: int, parallel: str | None, device: torch.device, compiled: bool) -> Tensor:
     """The loss at each step, on texts that count upwards."""
     torch.manual_seed(0)
     model: nn.Module = Gpt().to(device)
     if parallel == "ddp":  # small buckets, so that Dynamo splits the graph between them
-        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.04)
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=BUCKET_BYTES / 2**20)
     elif parallel == "fsdp":
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         for part in (*model.get_submodule("blocks").children(), model):

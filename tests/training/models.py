@@ -3,7 +3,7 @@
 import torch
 import transformers as hf
 
-WIDTHS = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+WIDTHS = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
 VOCABULARY = 97
 
 
@@ -35,7 +35,7 @@ def llama(dropout):
 
 
 def t5(dropout):
-    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2}
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2}
     config = hf.T5Config(vocab_size=VOCABULARY, dropout_rate=dropout, decoder_start_token_id=0, **sizes)
     return hf.T5ForConditionalGeneration(config), _text()
 
