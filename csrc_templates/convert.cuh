@@ -18,7 +18,11 @@ __device__ __forceinline__ float16 to_float16(float x) {
 
 __device__ __forceinline__ float round_to_float16(float x) { return from_float16(to_float16(x)); }
 
-__device__ __forceinline__ float from_bfloat16(bfloat16 x) { return __uint_as_float((unsigned)x << 16); }
+__device__ __forceinline__ float from_bfloat16(bfloat16 x) {
+  float wide;
+  asm("mov.b32 %0, {0, %1};" : "=f"(wide) : "h"(x));
+  return wide;
+}
 
 __device__ __forceinline__ bfloat16 to_bfloat16(float x) {
 #if __CUDA_ARCH__ >= 800

@@ -38,7 +38,7 @@ def print_llvm(kernel: Kernel, cpu: Cpu) -> tuple[str, str]:
 
 
 def footprint(kernel: Kernel) -> Expr:
-    """The bytes of all its tensors. Where they outgrow the cache, results won't be in it when they are read."""
+    """The bytes of all its tensors. Where they outgrow the cache, results leave it before they are read."""
     return total(buffer.nbytes for buffer in kernel.buffers)
 
 

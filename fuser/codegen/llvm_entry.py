@@ -133,7 +133,7 @@ def _loads(slots: Sequence[tuple[str, str]], first: int) -> str:
 
 
 def entry_point(name: str, parameters: Sequence[tuple[str, str]]) -> str:
-    """For `i32 @tasks(ptr workspace, i64 begin, i64 end, FOR_TASKS, parameters)`, given as types and names."""
+    """For `i32 @tasks(ptr workspace, i64 begin, i64 end, FOR_TASKS, parameters)`, as types and names."""
     own = [*(("i64", f"%{field}") for field in FOR_TASKS), *parameters]
     given = [("ptr", "%workspace"), ("i64", "%begin"), ("i64", "%end"), *own]
     return _ENTRY.substitute(

@@ -90,7 +90,8 @@ class Node:
     kernel: Kernel = field(kw_only=True, repr=False)
 
     def parts(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__match_args__}
+        names: tuple[str, ...] = self.__match_args__
+        return {name: getattr(self, name) for name in names}
 
     def children(self) -> Iterator[Node]:
         for part in self.parts().values():

@@ -94,3 +94,11 @@ def test_part_of_an_input_is_updated_without_touching_the_rest():
 
     (launch,) = check(fn, torch.randn(8, 500, 16), new := torch.randn(8, 2, 16), target="sim").launches
     assert launch.counters.requested_bytes == 2 * new.nbytes
+
+
+def test_work_that_is_sliced_away_launches_nothing():
+    check(lambda x: torch.cat([x.sum(1), x[0]])[4:] * 2, torch.randn(4, 9), launches=1)
+
+
+def test_an_input_is_overwritten_with_indices():
+    check(lambda x: x.copy_(torch.arange(9, device=x.device)) + 1, torch.randint(5, (9,)))

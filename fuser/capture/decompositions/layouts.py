@@ -34,10 +34,15 @@ def _contiguous_on_cpu(result: Tensor, *args: Any) -> Tensor | None:
 
 # From the contiguous result and the arguments: a tensor with eager's strides, or None if tracing's are right.
 _MODELS: dict[Any, Callable[..., Tensor | None]] = {
-    **dict.fromkeys((aten.copysign.Tensor, aten.div.Tensor_mode, aten.floor_divide.default), _as_pointwise),
-    **dict.fromkeys((aten.native_group_norm.default, aten.channel_shuffle.default), _format_kept_on_cpu),
-    **dict.fromkeys((aten.reflection_pad3d.default, aten.replication_pad3d.default), _format_kept_on_cpu),
-    **dict.fromkeys((aten.log_sigmoid_forward.default, aten.nll_loss2d_forward.default), _contiguous_on_cpu),
+    aten.copysign.Tensor: _as_pointwise,
+    aten.div.Tensor_mode: _as_pointwise,
+    aten.floor_divide.default: _as_pointwise,
+    aten.native_group_norm.default: _format_kept_on_cpu,
+    aten.channel_shuffle.default: _format_kept_on_cpu,
+    aten.reflection_pad3d.default: _format_kept_on_cpu,
+    aten.replication_pad3d.default: _format_kept_on_cpu,
+    aten.log_sigmoid_forward.default: _contiguous_on_cpu,
+    aten.nll_loss2d_forward.default: _contiguous_on_cpu,
     aten.roll.default: _as_rolled,
 }
 
