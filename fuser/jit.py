@@ -11,6 +11,7 @@ import torch
 
 from fuser.backend import compile_graph
 from fuser.capture.dynamo import JitBackend
+from fuser.capture.entry import short_way_in
 from fuser.errors import OptionError
 from fuser.options import resolve_options
 
@@ -49,7 +50,7 @@ def jit(function: Any = None, /, **options: Any) -> Any:
         return type(function)(jit(function.__func__, **options))
     if inspect.isclass(function) or not callable(function):
         raise TypeError(f"fuser.jit takes a function, a method or an instance of a module, not {function!r}")
-    return torch.compile(function, backend=backend)
+    return short_way_in(torch.compile(function, backend=backend))
 
 
 def _backend(options: dict[str, Any]) -> JitBackend:

@@ -293,3 +293,67 @@ def test_dynamos_recompiles_are_dumped_with_their_cause(compiler, capsys):
     assert "Dynamo traced" not in capsys.readouterr().err
     function(randn(8), "bb")
     assert "word == 'a'" in capsys.readouterr().err
+
+
+def test_later_calls_still_obey_the_stance():
+    compiled, x = fuser.jit(lambda x: x.sin() * 2), randn(8)
+    for _ in range(3):
+        check_function(compiled, x)
+    with torch.compiler.set_stance("force_eager"), fuser.profile() as seen:
+        torch.testing.assert_close(compiled(x), x.sin() * 2)
+    assert not seen.launches
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="recompile"):
+        compiled(x.double())
+    check_function(compiled, x)
+
+
+def test_a_compiled_caller_inlines_it():
+    inner, x = fuser.jit(lambda x: x.sin() * 2), randn(8)
+    for _ in range(3):
+        check_function(inner, x)
+    with fuser.profile() as seen:
+        result = fuser.jit(lambda x: inner(x + 1) + 1)(x)
+    assert len(seen.launches) == 1
+    torch.testing.assert_close(result, (x + 1).sin() * 2 + 1)
+
+
+def test_an_error_leaves_dynamo_switched_off():
+    @fuser.jit
+    def fails(x, wrong):
+        x = x + 1
+        if wrong:
+            raise KeyError("mine")
+        return x
+
+    x = randn(8)
+    for _ in range(3):
+        check_function(fails, x, False)
+    with pytest.raises(KeyError, match="mine"):
+        fails(x, True)
+    with fuser.profile() as seen:
+        (lambda x: x.sin() * 2)(x)
+    assert not seen.launches
+
+
+def test_results_alias_as_eagers_do_at_every_call():
+    @fuser.jit
+    def views(x):
+        y = x * 2
+        return y, y, y[1:], x.t()
+
+    for _ in range(3):
+        x = randn(4, 4)
+        y, same, rows, transposed = check_function(views, x)
+        assert same is y and rows.data_ptr() == y[1].data_ptr() and transposed._base is x
+
+
+def test_a_frozen_function_detaches_its_results_at_every_call():
+    @fuser.jit
+    def frozen(x):
+        with torch.no_grad():
+            return x.sin() * 2
+
+    for _ in range(3):
+        assert not check_function(frozen, randn(8, requires_grad=True)).requires_grad
+        with torch.no_grad():
+            assert not check_function(frozen, randn(8, requires_grad=True)).requires_grad

@@ -1,4 +1,4 @@
-"""All that fuser needs of Dynamo's private API.
+"""What fuser needs of Dynamo's private API to compile a frame. `entry.py` has what it needs to call one.
 
 Dynamo's settings are global, and it offers a backend no say in them. So the function that compiles one frame
 is wrapped: for fuser's backends it runs under fuser's settings, and for any other exactly as before.
@@ -22,6 +22,7 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import get_compilation_metrics
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fuser.capture.entry import shorten_ways_out
 from fuser.debug import trace
 from fuser.debug.dump import dump
 from fuser.options import Options, resolve_options
@@ -58,7 +59,7 @@ def supervise(backend: Callable[..., Any]) -> None:
 
 
 def _compile_supervised(*args: Any, **kwargs: Any) -> Any:
-    code, _, frame_locals, _, _, compiler = args[:6]
+    code, frame_globals, frame_locals, _, _, compiler = args[:6]
     wrapper = innermost_backend(compiler)  # torch.compile's, which holds the backend and its keywords
     backend = getattr(wrapper, "compiler_fn", wrapper)
     if isinstance(backend, JitBackend):
@@ -77,10 +78,11 @@ def _compile_supervised(*args: Any, **kwargs: Any) -> Any:
     with config.patch(settings), _compiling(), trace.scope("dynamo", function=code.co_qualname):
         try:
             result = _compile_frame(*args, **kwargs)
-        except (
-            TorchRuntimeError
-        ):  # an op rejects its fake arguments: let eager raise its own error, this once
+        except TorchRuntimeError:
+            # An op rejects its fake arguments: let eager raise its own error, this once.
             return ConvertFrameReturn(apply_to_code=False)
+    if isinstance(backend, JitBackend) and result.guarded_code:
+        shorten_ways_out(result.guarded_code.code, frame_globals)
     metrics = get_compilation_metrics() if "recompiles" in options.dump else []
     if metrics and (cause := metrics[-1].recompile_reason):
         title = f"Dynamo traced {code.co_qualname} ({code.co_filename}:{code.co_firstlineno}) again"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -18,10 +17,11 @@ from fuser.cpu import CACHE_LINE, Cpu
 from fuser.debug import trace
 from fuser.options import Options
 from fuser.runtime.binaries import obtain_binaries
-from fuser.runtime.launch import call_parameters, watched, zeroed_positions
+from fuser.runtime.launch import watched, zeroed_positions
 from fuser.runtime.llvm import Llvm, entry_of
 from fuser.runtime.openmp import pool
-from fuser.runtime.target import Binary, Launch, LaunchSpec, Pointer, Source
+from fuser.runtime.packing import packer
+from fuser.runtime.target import Binary, Launch, LaunchSpec, Scalar, Source
 
 HUGE_PAGE = 2 << 20
 
@@ -75,32 +75,26 @@ class CpuTarget:
     def prepare(self, binary: Binary, spec: LaunchSpec) -> Launch:
         assert isinstance(spec, CpuLaunchSpec)
         entry, is_threaded, zeroed = entry_of(binary), spec.is_threaded, zeroed_positions(spec)
-        formats = ["Q" if isinstance(item, Pointer) else item.format for item in spec.parameters]
-        pack = struct.Struct(
-            "=" + "q" * len(HEADER) + "".join(f"{f}{8 - struct.calcsize(f)}x" for f in formats)
-        ).pack
-        streaming_bits = CACHE_LINE - 1 if spec.streams else -1
-        header = (
-            pool.parallel,
-            pool.thread_number,
-            math.prod(spec.grid),
-            spec.shared_bytes,
-            spec.grid[0],
-            streaming_bits,
-        )
+        header = {
+            "threads": None,  # each call brings it
+            "parallel": pool.parallel,
+            "thread_number": pool.thread_number,
+            "tasks": math.prod(spec.grid),
+            "workspace_bytes": spec.shared_bytes,
+            "tasks_along_x": spec.grid[0],
+            "streaming_bits": CACHE_LINE - 1 if spec.streams else -1,
+        }
+        pack = packer([*(Scalar("q", header[name]) for name in HEADER), *spec.parameters])
         large_outputs = spec.large_outputs if hasattr(mmap, "MADV_HUGEPAGE") else ()
-        is_pointer = [isinstance(item, Pointer) for item in call_parameters(spec)]
-        sizes = [item.value for item in spec.parameters[len(is_pointer) :]]  # type: ignore[union-attr]
 
         def run(args: Sequence[Any]) -> None:
             for position in zeroed:
                 args[position].zero_()
+            for position, nbytes in large_outputs:
+                _ask_for_huge_pages(args[position].data_ptr(), nbytes)
             # Always the whole pool, as in torch: OpenMP would end the threads that a smaller team leaves out.
             threads = torch.get_num_threads() if is_threaded and pool.is_usable else 1
-            values = [arg.data_ptr() if pointer else arg for arg, pointer in zip(args, is_pointer)]
-            for position, nbytes in large_outputs:
-                _ask_for_huge_pages(values[position], nbytes)
-            if status := entry(pack(threads, *header, *values, *sizes)):
+            if status := entry(pack(threads, *args)):
                 error, message = _ERRORS[Status(status)]
                 raise error(f"{message}, in the kernel {binary.name}")
 

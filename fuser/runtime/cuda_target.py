@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import struct
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +23,8 @@ from fuser.runtime.launch import (
     watched,
     zeroed_positions,
 )
-from fuser.runtime.target import Binary, Launch, LaunchSpec, MappedTensor, Pointer, Scalar, Source
+from fuser.runtime.packing import SLOT_BYTES, packer
+from fuser.runtime.target import Binary, Launch, LaunchSpec, MappedTensor, Source
 from fuser.runtime.torch_internals import current_stream
 
 DEFAULT_SHARED_BYTES = 48 * KIB  # static and dynamic together; a kernel must opt in to more
@@ -72,7 +72,7 @@ class CudaTarget:
         current_context = driver.api().cuCtxGetCurrent
         zeroed, empty = zeroed_positions(spec), 0 in spec.grid
         maps = any(isinstance(item, MappedTensor) for item in spec.parameters)
-        pack = _packer(spec.parameters)
+        pack, filled = packer(spec.parameters), slice(SLOT_BYTES * len(spec.parameters))
         launch_kernel = _launcher(function, spec)
 
         def run(args: Sequence[Any]) -> None:
@@ -88,7 +88,7 @@ class CudaTarget:
                     driver.call("cuMemsetD8Async", args[position].data_ptr(), 0, size, stream)
             if not empty:
                 slots, table = _thread.arguments
-                pack(slots, *args)
+                slots[filled] = pack(*args)
                 if maps:  # the descriptors must live until the launch has copied them
                     table, _descriptors = _with_tensor_maps(spec, args)
                 [status] = launch_kernel(stream, table, 0)
@@ -118,8 +118,10 @@ class _ArgumentBuffer(threading.local):
     def __init__(self) -> None:
         slots = (ctypes.c_uint64 * MAX_PARAMETERS)()
         start = ctypes.addressof(slots)
-        self.table = (ctypes.c_void_p * MAX_PARAMETERS)(*range(start, start + ctypes.sizeof(slots), 8))
-        self.arguments = memoryview(slots), ctypes.addressof(self.table)
+        self.table = (ctypes.c_void_p * MAX_PARAMETERS)(
+            *range(start, start + ctypes.sizeof(slots), SLOT_BYTES)
+        )
+        self.arguments = memoryview(slots).cast("B"), ctypes.addressof(self.table)
 
 
 _thread = _ArgumentBuffer()
@@ -152,29 +154,6 @@ def _tensor_map(item: MappedTensor, address: int) -> Any:
         api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-
-
-def _packer(parameters: Sequence[Pointer | Scalar]) -> Callable[..., None]:
-    """A function of the slots and a call's arguments that fills the slots."""
-    formats = tuple("P" if isinstance(item, Pointer) else item.format for item in parameters)
-    constants = {
-        position: item.value
-        for position, item in enumerate(parameters)
-        if isinstance(item, Scalar) and item.value is not None
-    }
-    return _packer_factory(formats, tuple(constants))(*constants.values())
-
-
-@functools.lru_cache(maxsize=1024)
-def _packer_factory(formats: tuple[str, ...], constants: tuple[int, ...]) -> Callable[..., Any]:
-    # Generated, because a loop over the arguments would cost more than the rest of the launch.
-    layout = struct.Struct("".join(f"{code}{8 - struct.calcsize(code)}x" for code in formats))
-    fixed = "".join(f"a{i}, " for i in constants)
-    varying = "".join(f"a{i}, " for i in range(len(formats)) if i not in constants)
-    values = "".join(f"a{i}.data_ptr(), " if code == "P" else f"a{i}, " for i, code in enumerate(formats))
-    return eval(
-        f"lambda {fixed}: lambda slots, {varying}: pack(slots, 0, {values})", {"pack": layout.pack_into}
     )
 
 
