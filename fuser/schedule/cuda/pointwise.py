@@ -79,5 +79,5 @@ def choose(problem: Problem, gpu: Gpu) -> Pointwise | ByRows:
     # The runs of a relayout may end inside sectors, and a larger block wastes fewer of those.
     if any(len(a.index.terms) > 2 for a in traits.full_accesses(flat)):
         unroll = clamp(power_of_two_below(RELAYOUT_BYTES / max(vector * traits.loaded_bytes(flat), 1)), 1, 4)
-    fills_gpu = problem.extent(flat) >= vector * unroll * gpu.sms * gpu.threads_per_sm
-    return Pointwise(vector, unroll if fills_gpu and not traits.sides else 1)
+    waves = problem.extent(flat) // (vector * gpu.sms * gpu.threads_per_sm)
+    return Pointwise(vector, 1 if traits.sides else clamp(power_of_two_below(waves), 1, unroll))
