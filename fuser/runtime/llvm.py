@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from weakref import WeakKeyDictionary
 
@@ -34,6 +35,18 @@ def _machine(triple: str, name: str, features: str, level: int) -> binding.Targe
     return target.create_target_machine(name, features, level, reloc="pic", codemodel="small")
 
 
+@contextmanager
+def _without_vector_combine() -> Iterator[None]:
+    """LLVM 22's pass aborts the process on some valid code, such as one lane of a shuffled select.
+
+    The switch is global, and Numba may share this LLVM, so it is set back."""
+    binding.set_option("fuser", "--disable-vector-combine=true")
+    try:
+        yield
+    finally:
+        binding.set_option("fuser", "--disable-vector-combine=false")
+
+
 class Llvm:
     """A `Compiler` for one CPU. A binary's `cubin` is an object file."""
 
@@ -52,11 +65,11 @@ class Llvm:
         module.triple, module.data_layout = self.cpu.triple, str(machine.target_data)
         module.verify()
         tuning = binding.create_pipeline_tuning_options(speed_level=self._machine[-1])
-        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = (
-            False  # the schedule decides
-        )
+        # The schedule decides these.
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
         passes = binding.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
+        with _without_vector_combine():
+            passes.getModulePassManager().run(module, passes)
         return machine, module
 
     def compile(self, source: Source) -> Binary:

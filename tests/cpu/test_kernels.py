@@ -125,3 +125,11 @@ def test_only_what_outgrows_the_cache_is_streamed():
 
 def test_transposed_store():
     check(lambda x, y: (x + 1, (x + y).T.contiguous()), torch.randn(70, 45), torch.randn(70, 45))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float64])
+@pytest.mark.parametrize("length", [2, 4])
+def test_a_masked_sum_of_one_short_vector(dtype, length):
+    """LLVM's VectorCombine pass aborts on this."""
+    values, mask = (torch.randn(length) * 100).to(dtype), torch.arange(length) % 2 == 0
+    check(lambda x, keep: torch.where(keep, x, 0).sum(), values, mask)
