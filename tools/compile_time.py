@@ -26,7 +26,8 @@ from fuser.capture.rehearsal import graphs_of
 from fuser.debug.text import table
 from fuser.demo import Block
 from fuser.options import resolve_options
-from fuser.runtime.binaries import clear_memory_cache
+from fuser.runtime.binaries import clear_memory_cache, compile_sources
+from fuser.runtime.target import Source
 from tools.bench.ours import DTYPE
 from tools.bench.theirs import blank_inputs
 from tools.benchmark import MEMORY_BOUND
@@ -40,6 +41,7 @@ class Cost(NamedTuple):
     capture: float
     own: float  # from the ATen graph to cubins
     kernels: int
+    nvrtc: float = 0  # its part of `own`
 
 
 def cpu_seconds() -> float:
@@ -59,13 +61,15 @@ def ours(function: Callable[..., Any], *args: Tensor) -> Cost:
     clear_memory_cache()
     [(phase, module)], capture = timed(lambda: graphs_of(function, args, False, False))
 
-    def build() -> set[str]:
+    def build() -> set[Source]:
         executor = CompiledGraph(module, phase, generators_for(options), options).executor
         variants = executor.variants(executor.program.hints, {})
-        return {binary.name for sized in variants for binary in sized.variant.binaries}
+        return {Source(b.name, b.source) for sized in variants for b in sized.variant.binaries}
 
     kernels, own = timed(build)
-    return Cost(capture, own, len(kernels))
+    clear_memory_cache()
+    _, nvrtc = timed(lambda: compile_sources(list(kernels), 90, options))
+    return Cost(capture, own, len(kernels), nvrtc)
 
 
 def inductors(function: Callable[..., Any], *args: Tensor) -> Cost:
@@ -93,9 +97,12 @@ def against_inductor(names: Sequence[str]) -> bool:
         workload = WORKLOADS[name]
         mine = ours(workload.fn, *workload.inputs("gpu", DTYPE, "meta"))
         theirs = inductors(workload.fn, *blank_inputs(workload))
-        rows.append([name, *(1e3 * cost.own / cost.kernels for cost in (mine, theirs))])
-    medians = [statistics.median(row[column] for row in rows) for column in (1, 2)]
-    print(table([["ms a kernel", "fuser", "Inductor and Triton"], *rows, ["median", *medians]]))
+        seconds = mine.own / mine.kernels, theirs.own / theirs.kernels, mine.nvrtc / mine.kernels
+        rows.append([name, *(1e3 * part for part in seconds)])
+    medians = [statistics.median(row[column] for row in rows) for column in (1, 2, 3)]
+    print(
+        table([["ms a kernel", "fuser", "Inductor and Triton", "NVRTC alone"], *rows, ["median", *medians]])
+    )
     print(f"Ratio of the medians: {medians[0] / medians[1]:.2f} (aim: at most {MAX_SHARE_OF_INDUCTOR})\n")
     return medians[0] / medians[1] <= MAX_SHARE_OF_INDUCTOR
 
@@ -125,7 +132,8 @@ def growth(ops: int, layers: int) -> bool:
         small, large = build(tenth), build(size)
         ratios += [large.own / small.own, (large.capture + large.own) / (small.capture + small.own)]
         rows += [[f"{tenth} {unit}", *small, None, None], [f"{size} {unit}", *large, *ratios[-2:]]]
-    print(table([["seconds", "capture", "fuser", "kernels", "fuser's growth", "growth in all"], *rows]))
+    header = ["seconds", "capture", "fuser", "kernels", "NVRTC alone", "fuser's growth", "growth in all"]
+    print(table([header, *rows]))
     print(f"Aim: growth of at most {MAX_GROWTH}")
     return max(ratios) <= MAX_GROWTH
 

@@ -115,10 +115,10 @@ class Expr:
         self.high: Bound = sum(high for _, high in ranges)
 
     def __add__(self, other: IntLike) -> Expr:
-        return total((self, other))
+        return _add(self, as_expr(other))
 
     def __sub__(self, other: IntLike) -> Expr:
-        return total((self, as_expr(other) * -1))
+        return _add(self, as_expr(other) * -1)
 
     def __rsub__(self, other: int) -> Expr:
         return self * -1 + other
@@ -236,6 +236,11 @@ def total(parts: Iterable[IntLike]) -> Expr:
 
 def product(factors: Iterable[IntLike]) -> Expr:
     return as_expr(math.prod(factors))  # type: ignore[arg-type]
+
+
+@_memoized
+def _add(a: Expr, b: Expr) -> Expr:
+    return total((a, b))
 
 
 @_memoized

@@ -29,7 +29,7 @@ class Builder:
 
     def make(self, cls: type[N], *args: Any, **kwargs: Any) -> N:
         node = cls(*args, **kwargs, kernel=self.kernel)
-        if any(child.kernel is not self.kernel for child in node.children()):
+        if any(child.kernel is not self.kernel for child in node.children):
             raise ValueError(f"a {cls.__name__} of {self.kernel.label} was given a node of another kernel")
         return node
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -93,18 +94,17 @@ class Node:
         names: tuple[str, ...] = self.__match_args__
         return {name: getattr(self, name) for name in names}
 
-    def children(self) -> Iterator[Node]:
-        for part in self.parts().values():
-            yield from (
-                item for item in (part if isinstance(part, tuple) else (part,)) if isinstance(item, Node)
-            )
+    @cached_property
+    def children(self) -> list[Node]:
+        groups = (part if isinstance(part, tuple) else (part,) for part in self.parts().values())
+        return [item for group in groups for item in group if isinstance(item, Node)]
 
 
 def walk(*nodes: Node) -> Iterator[Node]:
     stack = list(reversed(nodes))
     while stack:
         yield (node := stack.pop())
-        stack += reversed(list(node.children()))
+        stack += reversed(node.children)
 
 
 @dataclass(frozen=True, eq=False)

@@ -133,3 +133,14 @@ def test_approximations_stay_within_one_rounding(dtype):
         got = torch.compile(fn, backend="fuser", options={"target": "sim"})(x)
         limits = {"rtol": torch.finfo(dtype).eps, "atol": 1e-6}
         torch.testing.assert_close(got, fn(x.double()).to(dtype), **limits)
+
+
+def test_a_long_chain_of_arithmetic_is_not_unrolled():
+    def chain(x):
+        for k in range(200):
+            x = (x + k / 200).tanh()
+        return x
+
+    [kernel] = fuser.explain(chain, torch.empty(4096, 4096, device="meta")).kernels
+    assert kernel.ptx.count("ex2.approx") <= 2 * 200
+    check(chain, torch.randn(1000))

@@ -16,6 +16,8 @@ from fuser.schedule.tiling import stages_along, tile
 
 THREADS = 128
 RELAYOUT_BYTES = 128
+# So much arithmetic hides an access, and more copies of it only cost compile time and instruction cache.
+MAX_OPS_PER_ACCESS = 512
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ def _ragged_width(problem: Problem, vector: int) -> Expr | None:
 
 def choose(problem: Problem, gpu: Gpu) -> Pointwise | ByRows:
     traits, (flat,) = problem.traits, problem.traits.main
-    vector = traits.vector_width(flat)
+    ops = sum(flat in value.axes for value in traits.fusion.values)
+    copies = power_of_two_below(MAX_OPS_PER_ACCESS * len(traits.full_accesses(flat)) / max(ops, 1))
+    vector = min(traits.vector_width(flat), copies)
     if not traits.sides and (width := _ragged_width(problem, vector)):
         rows = traits.in_rows(width)
         vector, shift = row_vectors(Problem(rows, problem.sizes))
@@ -80,4 +84,5 @@ def choose(problem: Problem, gpu: Gpu) -> Pointwise | ByRows:
     if any(len(a.index.terms) > 2 for a in traits.full_accesses(flat)):
         unroll = clamp(power_of_two_below(RELAYOUT_BYTES / max(vector * traits.loaded_bytes(flat), 1)), 1, 4)
     waves = problem.extent(flat) // (vector * gpu.sms * gpu.threads_per_sm)
-    return Pointwise(vector, 1 if traits.sides else clamp(power_of_two_below(waves), 1, unroll))
+    most = 1 if traits.sides else min(power_of_two_below(waves), copies // vector)
+    return Pointwise(vector, min(unroll, most))
