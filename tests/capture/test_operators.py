@@ -173,3 +173,11 @@ def test_weights_that_start_in_the_middle_of_a_word():
 
     x = torch.frombuffer(bytearray(401), dtype=torch.float32, offset=1).fill_(3)
     assert torch.compile(fn, backend="fuser", options={"target": "sim"})(x) == 600 == x.sum()
+
+
+@pytest.mark.parametrize(
+    ("layout", "launches"),
+    [(((4, 1, 6), (6, 99, 1)), 1), (((4, 6), (1, 4)), 2), (((4, 5), (5, 1)), 2), (((4, 5), (5, 1), 2), 2)],
+)
+def test_as_strided_fuses_only_as_a_reshape(layout, launches):
+    check(lambda x: x.sin().as_strided(*layout).cos(), torch.randn(3, 8), launches=launches)

@@ -147,3 +147,9 @@ def test_saved_tensors_are_freed_as_backward_consumes_them():
         loss = torch.compile(fn, backend="fuser", options={"fallback": True})(*trainable([torch.randn(99)]))
     loss.backward()
     assert living[4:] == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_pooling_a_channels_last_image(dynamic):
+    image = torch.randn(3, 8, 4, 5).to(memory_format=torch.channels_last)
+    check_gradients(lambda x: F.adaptive_avg_pool2d(x.relu(), 1).flatten(1).sin(), image, dynamic=dynamic)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fuser.capture.registry import Site, aten, lowers, prims
+from fuser.capture.registry import Site, Unsupported, aten, lowers, prims
 from fuser.ir import relayouts
-from fuser.ir.graph import Operand, Tensor, apply, expand, iota, relayout, where
-from fuser.ir.index import ONE, ZERO, IntLike, maximum, minimum
+from fuser.ir.graph import Input, Operand, Tensor, apply, expand, iota, relayout, where
+from fuser.ir.index import ONE, ZERO, IntLike, as_expr, maximum, minimum, product
 from fuser.ir.layout import identity
 from fuser.ir.ops import Number
 
@@ -17,6 +17,32 @@ from fuser.ir.ops import Number
 @lowers(aten.view_copy.default, aten.squeeze_copy, aten.unsqueeze_copy)
 def reshape(site: Site, x: Tensor, *args: Any) -> Tensor:
     return relayouts.reshape(x, site.shape)
+
+
+def _require_plain_order(site: Site, x: Tensor, sizes: Any, strides: Any, offset: IntLike | None) -> None:
+    """The one use of strides that kernels take, a reshape, is what pooling a channels-last image leaves."""
+    example, dims = site.examples[0], [(as_expr(n), as_expr(step)) for n, step in zip(sizes, strides)]
+    # An offset counts from the start of the storage, and capture can't know where in that an input starts.
+    starts_at_x = offset is None or (
+        as_expr(offset) is ZERO and not isinstance(x, Input) and not example._is_view()
+    )
+    in_order = all(n is ONE or step is product(sizes[k + 1 :]) for k, (n, step) in enumerate(dims))
+    if not (starts_at_x and in_order and product(sizes) is x.numel and example.is_contiguous()):
+        raise Unsupported("its strides are more than a reshape")
+
+
+@lowers(aten.as_strided.default)
+def as_strided(site: Site, x: Tensor, sizes: Any, strides: Any, storage_offset: Any = None) -> Tensor:
+    _require_plain_order(site, x, sizes, strides, storage_offset)
+    return relayouts.reshape(x, site.shape)
+
+
+@lowers(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    site: Site, x: Tensor, values: Tensor, sizes: Any, strides: Any, storage_offset: Any = None
+) -> Tensor:
+    _require_plain_order(site, x, sizes, strides, storage_offset)
+    return relayouts.reshape(values, site.shape)
 
 
 @lowers(aten.expand, aten.expand_copy)
