@@ -10,6 +10,7 @@ MAX_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 VECTOR_BYTES = 16
+THREADS_AT_FULL_REGISTERS = 256  # an SM has 65,536 registers, and a thread at most 255
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Gpu:
     @property
     def arch(self) -> str:
         return f"sm_{self.capability}"
+
+    def has_registers_to_spare(self, threads: int, shared_bytes: int) -> bool:
+        """Whether shared memory admits so few of such blocks that each thread may take all registers."""
+        return self.shared_bytes // max(shared_bytes, 1) * threads <= THREADS_AT_FULL_REGISTERS
 
     @property
     def max_cluster(self) -> int:

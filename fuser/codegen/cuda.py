@@ -13,7 +13,7 @@ from fuser.codegen.cuda_scalars import TYPES, literal, operation, unwrapped
 from fuser.codegen.device_library import helpers_for
 from fuser.codegen.wgmma import warpgroup_helpers
 from fuser.errors import ScheduleError
-from fuser.gpu import KIB, VECTOR_BYTES
+from fuser.gpu import KIB, Gpu, VECTOR_BYTES
 from fuser.ir.index import ONE, Atom, Binary, Expr, Variable, is_nonnegative, product
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
@@ -24,10 +24,10 @@ from fuser.schedule.stage import CLUSTER, THREADS
 MAX_STATIC_SHARED = 48 * KIB
 
 
-def print_cuda(kernel: Kernel, static_shared: bool = False, overlaps: bool = False) -> tuple[str, str]:
+def print_cuda(kernel: Kernel, gpu: Gpu, static_shared: bool, overlaps: bool) -> tuple[str, str]:
     """The kernel's name, which ends in a hash of its text, and its source."""
     printer = _Printer(kernel, overlaps)
-    body, head = printer.body(static_shared), printer.head()
+    body, head = printer.body(static_shared), printer.head(gpu)
     name = f"{kernel.label}_{hashlib.sha256(f'{head}{body}'.encode()).hexdigest()[:8]}"
     code = f"{head[0]} {name}(\n    {head[1]}) {{\n{body}\n}}\n"
     index, made = TYPES[kernel.index_dtype], warpgroup_helpers(kernel)
@@ -47,11 +47,15 @@ class _Printer:
         self.writes.update(n.buffer for n in nodes if isinstance(n, ir.Address) and n.writes)
         self.writes.update(n.target for n in nodes if isinstance(n, ir.Copy))
 
-    def head(self) -> tuple[str, str]:
+    def head(self, gpu: Gpu) -> tuple[str, str]:
         parameters = [self._parameter(buffer) for buffer in self.kernel.buffers]
         parameters += [f"index_t {variable}" for variable in self.kernel.scalars]
         threads = product(self.kernel.launched(name) for name in THREADS).value or 1024
-        return f'extern "C" __global__ void __launch_bounds__({threads})', ",\n    ".join(parameters)
+        # Unless told, ptxas may spill to make room for blocks that dynamic shared memory keeps out anyway.
+        least_blocks = ", 1" * gpu.has_registers_to_spare(threads, self.kernel.shared_bytes.value or 0)
+        return f'extern "C" __global__ void __launch_bounds__({threads}{least_blocks})', ",\n    ".join(
+            parameters
+        )
 
     def _parameter(self, buffer: Buffer) -> str:
         element = TYPES[buffer.dtype]

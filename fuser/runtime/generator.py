@@ -66,7 +66,9 @@ class CudaGenerator:
         dump(self.options, "kernel_ir", label, lambda: "\n".join(map(listing, kernels)))
         with scope("print", kernel=label):
             return [
-                Generated(k, Source(*print_cuda(k, self.options.static_shared, self._overlaps)))
+                Generated(
+                    k, Source(*print_cuda(k, self.target.gpu, self.options.static_shared, self._overlaps))
+                )
                 for k in kernels
             ]
 

@@ -238,6 +238,12 @@ def test_tiles_shrink_to_fit(arch, block, grid, shared_kib):
     assert kernel.spill_bytes == 0
 
 
+def test_registers_are_not_saved_where_shared_memory_limits_the_blocks():
+    args = int4_arguments(64, 9216, 36864, "meta")
+    (kernel,) = fuser.explain(int4_linear, *args, arch="sm_80", matmul="fused").kernels
+    assert kernel.spill_bytes == 0
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("shape", [None, *INT4_SHAPES[: None if os.environ.get("ALL_INT4_SHAPES") else 2]])
 def test_full_sizes_compile_to_tensor_cores_within_limits(shape, arch):
