@@ -17,11 +17,23 @@ _ANY_SIZE = {
     *(aten.cumsum, aten.cumprod, aten.fill, aten.full_like, aten.masked_fill, aten.gelu, aten.floor_divide),
     *(aten.constant_pad_nd, aten.scalar_tensor, aten.full),
 }
+_INDEXING = {
+    *(aten.embedding, aten.index_select, aten.index_add, aten.index_copy, aten.index_fill, aten.index_put),
+    *(aten.put, aten.nll_loss_forward, aten.nll_loss2d_forward),
+}
+
+
+def _has_unusual_indices(op: Any, args: Any) -> bool:
+    """Every op takes int64 indices. Which other types it takes is its own affair."""
+    names = (argument.name for argument in op._schema.arguments)
+    indices = [arg for name, arg in zip(names, args) if name in ("index", "indices", "target")]
+    return any(x is not None and x.dtype != torch.int64 for x in tree_leaves(indices))
 
 
 def rejection(op: Any, args: Any, kwargs: Any) -> str | None:
     """Eager's complaint about the call's types and numbers, found by a trial on tensors of one element."""
-    if torch.Tag.pointwise not in op.tags and op.overloadpacket not in _ANY_SIZE:
+    indexes = op.overloadpacket in _INDEXING and _has_unusual_indices(op, args)
+    if not indexes and torch.Tag.pointwise not in op.tags and op.overloadpacket not in _ANY_SIZE:
         return None
     if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in tree_leaves((args, kwargs))):
         return None
@@ -30,11 +42,10 @@ def rejection(op: Any, args: Any, kwargs: Any) -> str | None:
     if op is aten._softmax.default or op is aten._log_softmax.default:
         args = (*args[:2], False)  # only CUDA widens its result
     with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
-        args = tree_map_only(
-            torch.Tensor, lambda t: torch.ones([1] * t.dim(), dtype=t.dtype, device="cpu"), args
-        )
+        make = torch.zeros if indexes else torch.ones  # a valid index, or a valid divisor
+        args = tree_map_only(torch.Tensor, lambda t: make([1] * t.dim(), dtype=t.dtype, device="cpu"), args)
         try:
             op(*args, **{key: "cpu" if key == "device" else value for key, value in kwargs.items()})
-        except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+        except (RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
             return str(error)
     return None

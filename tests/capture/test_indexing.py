@@ -112,3 +112,28 @@ def test_deterministic_mode_leaves_unordered_sums_to_torch():
             results.append(torch.autograd.grad(compiled(table), table))
         assert seen.library_calls == calls
     assert_matches(*results)
+
+
+BY_INDEX = {
+    "embedding": lambda x, i: F.embedding(i, x),
+    "index_select": lambda x, i: x.index_select(0, i),
+    "index_add": lambda x, i: x.index_add(0, i, x),
+    "index_copy": lambda x, i: x.index_copy(0, i, x),
+    "index_fill": lambda x, i: x.index_fill(0, i, 2.0),
+    "index_put": lambda x, i: x.index_put((i,), x),
+    "put": lambda x, i: x.put(i, x[0]),
+    "nll_loss": F.nll_loss,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+@pytest.mark.parametrize("name", BY_INDEX)
+def test_an_index_type_is_taken_or_refused_as_in_eager(name, dtype):
+    fn, args = BY_INDEX[name], (torch.randn(2, 2), torch.tensor([1, 0], dtype=dtype))
+    try:
+        fn(*args)
+    except (RuntimeError, IndexError) as error:
+        with pytest.raises(type(error)):
+            torch.compile(lambda *args: fn(*args), backend="fuser", options={"target": "sim"})(*args)
+    else:
+        check(fn, *args)

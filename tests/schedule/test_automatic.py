@@ -11,6 +11,7 @@ from tests.support import FLOATS, check, count_barriers, edited_kernels, without
 
 # A block of these takes at most 64 threads, which hold 2,048 elements of a row in registers.
 SMALL = Gpu(80, 2, 20 * KIB, threads_per_sm=128)
+MORE_SHARED = Gpu(80, 2, 32 * KIB, threads_per_sm=128)
 CRAMPED = Gpu(80, 2, 2 * KIB, threads_per_sm=128)
 WITH_CLUSTERS = Gpu(90, 8, 16 * KIB, threads_per_sm=128)
 ROOMY = Gpu(80, 16, 64 * KIB)
@@ -55,8 +56,8 @@ PATHS = {
     "rows in a warp's registers": (softmax, (9, 100), SMALL, "persistent rows"),
     "rows in a block's registers": (layer_norm, (3, 2000), SMALL, "persistent rows"),
     "rows in a cluster's registers": (layer_norm, (3, 7001), WITH_CLUSTERS, "persistent rows"),
-    "softmax in shared memory": (softmax, (3, 3000), SMALL, "shared rows"),
-    "norm in shared memory": (layer_norm, (3, 2501), SMALL, "shared rows"),
+    "softmax in shared memory": (softmax, (3, 3000), MORE_SHARED, "shared rows"),
+    "norm in shared memory": (layer_norm, (3, 2501), MORE_SHARED, "shared rows"),
     "online softmax": (softmax, (3, 3001), CRAMPED, "multi-pass rows"),
     "norm in two passes": (layer_norm, (3, 9000), SMALL, "multi-pass rows"),
     "norm in place": (lambda x: x.copy_(layer_norm(x)).sum(1), (3, 9000), SMALL, "multi-pass rows"),

@@ -4,10 +4,11 @@ import re
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from fuser import sim
 
-pytest.importorskip("triton", reason="needs Triton's compiler")
+triton = pytest.importorskip("triton", reason="needs Triton's compiler")
 
 from . import triton_kernels as kernels
 from .triton_kernels import compile_kernel, launch
@@ -18,13 +19,20 @@ def small_integers(*shape, dtype=torch.float16):
     return torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
+def mended(ptx):
+    """Before 3.7.1, Triton left out the fence between `cp.async` and `wgmma`, and the simulator says so."""
+    if TorchVersion(triton.__version__) >= "3.7.1" or "wgmma" not in ptx:
+        return ptx
+    return re.sub(r"cp.async.wait_group\s+\d+;", r"\g<0> fence.proxy.async.shared::cta;", ptx)
+
+
 def product(arch, dtype=torch.float16, layout="nn", depth=32, edit=lambda ptx: ptx):
     m, n, k = 80, 112, 208
     a, b, out = small_integers(m, k, dtype=dtype), small_integers(k, n, dtype=dtype), torch.empty(m, n)
     stored = [x if way == "n" else x.T.contiguous() for x, way in zip((a, b), layout)]
     args = [*stored, out, m, n, k]
     kernel = compile_kernel(kernels.product, args, arch, TILE=64, DEPTH=depth, LAYOUT=layout)
-    counters = launch(kernel, (2, 2), args, edit(kernel.asm["ptx"]), unwritten=[out])
+    counters = launch(kernel, (2, 2), args, edit(mended(kernel.asm["ptx"])), unwritten=[out])
     assert torch.equal(out, a.float() @ b.float())
     return kernel.asm["ptx"], counters
 
