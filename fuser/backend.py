@@ -15,7 +15,6 @@ from fuser.capture.dynamo import supervise
 from fuser.capture.translate import translate
 from fuser.debug.dump import dump
 from fuser.debug.reproducer import write_reproducer
-from fuser.debug.steps import nodes_of
 from fuser.debug.trace import scope
 from fuser.errors import FallbackError
 from fuser.ir.program import Call, Program, Segment
@@ -41,11 +40,11 @@ def compile_graph(
     compiler = partial(CompiledGraph, generators=generators_for(settled), options=settled)
     with scope("capture"):
         if settled.mode not in ("reduce-overhead", "max-autotune"):
-            return compile_phases(module, example_inputs, compiler)
+            return compile_phases(module, example_inputs, compiler, fallback=settled.fallback)
         from fuser.capture.cuda_graphs import Replaying  # it imports much of Inductor
 
         replaying = Replaying(compiler)
-        return compile_phases(module, example_inputs, replaying, replaying.on_backward)
+        return compile_phases(module, example_inputs, replaying, replaying.on_backward, settled.fallback)
 
 
 def register() -> None:
@@ -115,7 +114,7 @@ class CompiledGraph:
     def give_up(self, executor: Executor, failure: SegmentsFailed) -> None:
         reported = set()
         for segment, error in failure.errors.items():
-            nodes = nodes_of(segment, executor.program)
+            nodes = executor.program.nodes_of(segment)
             if not self.options.fallback or not nodes:
                 if nodes and not hasattr(error, "__notes__"):  # a kernel's error is raised at every call
                     error.add_note(self._reproducer(segment, executor.program, error))

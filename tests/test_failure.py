@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import fuser
+from fuser.errors import ScheduleError
 from fuser.runtime.generator import CudaGenerator
+from fuser.runtime.sim_target import SimTarget
 from tests.support import assert_matches
 from tools.standin.testing import on_cuda
 from tools.workloads import WORKLOADS
@@ -53,6 +55,17 @@ def test_only_the_failed_kernel_runs_in_eager_with_one_warning(tmp_path):
     assert "run in eager" in message and "CompileError" in message and Path(reproducer_in(message)).exists()
     assert len(seen.launches) == 2 and len(seen.fallbacks) == 6
     assert {fallback.reason for fallback in seen.fallbacks} == {"its kernel failed to compile"}
+
+
+def test_a_kernel_that_the_device_refuses_runs_in_eager(monkeypatch):
+    def refuse(target, binary, spec):
+        raise ScheduleError("as compiled, it allows 512 threads")
+
+    monkeypatch.setattr(SimTarget, "prepare", refuse)
+    args = torch.randn(4, 16), torch.randn(16, 16)
+    compiled = torch.compile(layers, backend="fuser", options={"target": "sim", "fallback": True})
+    with pytest.warns(UserWarning, match="512 threads"):
+        assert_matches(compiled(*args), layers(*args))
 
 
 def test_with_fallback_off_it_raises(tmp_path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from fuser.capture.decompositions import decompositions
 from fuser.capture.partition import partition
 from fuser.capture.randomness import draw_seeds
 from fuser.capture.translate import DETERMINISTIC
+from fuser.capture.unguarded import Overlaps, guarded
 
 # Takes a graph and its phase. What it returns is called with one list of arguments, which it may empty.
 GraphCompiler = Callable[[fx.GraphModule, str], Callable[[list], Any]]
@@ -25,14 +26,19 @@ def compile_phases(
     example_inputs: Sequence[Any],
     compiler: GraphCompiler,
     on_backward: Callable[[fx.GraphModule], object] = lambda graph: None,
+    fallback: bool = True,
 ) -> Callable[..., Any]:
     """The backward graph is compiled when it first runs, but `on_backward` sees it as soon as it exists."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     wants_grad = any(isinstance(x, torch.Tensor) and x.requires_grad for x in example_inputs)
     training = wants_grad and torch.is_grad_enabled()
 
+    written: set[int] = set()
+
     def for_phase(phase: str) -> Callable[..., Any]:
         def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list], Any]:
+            if phase == "forward":
+                written.update(_written_inputs(len(example_inputs)))
             draw_seeds(graph)
             graph.meta[DETERMINISTIC] = deterministic or torch.are_deterministic_algorithms_enabled()
             compiled = compiler(graph, phase)
@@ -64,10 +70,16 @@ def compile_phases(
         decompositions=decompositions(module, training=training),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    if not self_sufficient:
-        return wrapped
-    [run] = self_sufficient
-    return lambda *args: run([*args])
+    run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
+    return guarded(run, module, Overlaps(example_inputs, written) if written else None, fallback)
+
+
+def _written_inputs(count: int) -> Iterable[int]:
+    context = TracingContext.try_get()
+    inputs = context.fw_metadata.input_info if context and context.fw_metadata else []
+    written = [position for position, facts in enumerate(inputs) if facts.mutates_data]
+    # Where AOTAutograd has merged inputs, its positions aren't the caller's.
+    return range(count) if written and len(inputs) != count else written
 
 
 def _needs_wrappers(module: fx.GraphModule, example_inputs: Sequence[Any], graph: fx.GraphModule) -> bool:

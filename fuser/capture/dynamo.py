@@ -8,6 +8,7 @@ A call that finds its frame compiled never comes here.
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from fuser.capture.entry import shorten_ways_out
 from fuser.debug import trace
 from fuser.debug.dump import dump
 from fuser.options import Options, resolve_options
+from fuser.profile import Fallback, record_fallback
 
 # With each of these Dynamo skips some guards, and so may give a stale answer.
 _SHORTCUTS = (
@@ -78,8 +80,11 @@ def _compile_supervised(*args: Any, **kwargs: Any) -> Any:
     with config.patch(settings), _compiling(), trace.scope("dynamo", function=code.co_qualname):
         try:
             result = _compile_frame(*args, **kwargs)
-        except TorchRuntimeError:
-            # An op rejects its fake arguments: let eager raise its own error, this once.
+        except TorchRuntimeError as error:
+            # An op rejects its fake arguments. Most likely eager does too, so let it raise its own error.
+            reason = f"it can't be traced: {error}"
+            record_fallback(Fallback(code.co_qualname, reason))
+            warnings.warn(f"This call of {code.co_qualname} runs in eager, since {reason}", stacklevel=2)
             return ConvertFrameReturn(apply_to_code=False)
     if isinstance(backend, JitBackend) and result.guarded_code:
         shorten_ways_out(result.guarded_code.code, frame_globals)

@@ -59,6 +59,9 @@ def unseeded_bits(size: Sequence[int], device: torch.device) -> torch.Tensor:
 
 
 def draw_seeds(module: fx.GraphModule) -> None:
+    for child in module.children():  # the bodies of `torch.cond` and its like
+        if isinstance(child, fx.GraphModule):
+            draw_seeds(child)
     graph = module.graph
     users: dict[tuple, list[fx.Node]] = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=random_bits):

@@ -21,6 +21,7 @@ from fuser.capture import lowerings as _register_lowerings  # noqa: F401
 from fuser.capture.randomness import DRAWS_SEEDS
 from fuser.capture.registry import LOWERINGS, NeedsFixedOrder, Rejected, Site, Unsupported, aten
 from fuser.capture.rejections import rejection
+from fuser.capture.shape_rules import shapes_fit
 from fuser.capture.symbols import Symbols
 from fuser.ir import ops
 from fuser.ir.dag import in_order
@@ -220,6 +221,10 @@ class _Translator:
         if self._is_host_scalar(node) or not self.has_kernels(device):
             raise Unsupported(f"fuser makes no kernels for {device.type} tensors")
         examples: Any = fx.map_arg((node.args, node.kwargs), _example)
+        if node.kwargs.get("pin_memory"):
+            raise Unsupported("it pins memory")
+        if not shapes_fit(node.target, *examples):
+            raise Rejected("its arguments don't fit each other")
         if complaint := rejection(node.target, *examples):
             raise (Rejected if device.type == "cpu" else Unsupported)(f"eager on the CPU says: {complaint}")
         shapes = [self.symbols.convert_all(tensor.shape) or () for tensor in tensors]

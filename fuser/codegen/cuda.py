@@ -7,13 +7,11 @@ from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
-
 from fuser.codegen.cuda_scalars import TYPES, literal, operation, unwrapped
 from fuser.codegen.device_library import helpers_for
 from fuser.codegen.wgmma import warpgroup_helpers
 from fuser.errors import ScheduleError
-from fuser.gpu import KIB, Gpu, VECTOR_BYTES
+from fuser.gpu import KIB, VECTOR_BYTES, Gpu
 from fuser.ir.index import ONE, Atom, Binary, Expr, Variable, is_nonnegative, product
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
@@ -42,10 +40,7 @@ class _Printer:
         self.host = {value: variable.name for variable, value in kernel.scalars.items()}
         self.names: ChainMap[Atom, str] = ChainMap({a: _identifier(a) for a in kernel.dimensions.values()})
         self.temporaries = 0
-        nodes = list(ir.walk(*kernel.body))
-        self.writes = Counter(n.buffer for n in nodes if isinstance(n, ir.Write))
-        self.writes.update(n.buffer for n in nodes if isinstance(n, ir.Address) and n.writes)
-        self.writes.update(n.target for n in nodes if isinstance(n, ir.Copy))
+        self.writes = Counter(buffer for statement in kernel.body for buffer in ir.writes_of(statement))
 
     def head(self, gpu: Gpu) -> tuple[str, str]:
         parameters = [self._parameter(buffer) for buffer in self.kernel.buffers]
@@ -253,11 +248,3 @@ def _identifier(variable: Variable) -> str:
 
 def _is_scalar(buffer: Buffer) -> bool:
     return buffer.memory in ("parameter", "tensor map") or (buffer.memory == "local" and buffer.size == ONE)
-
-
-def divider(divisor: int, index_dtype: torch.dtype) -> tuple[int, int]:
-    """The multiplier and shift of `multiply_to_divide` (Granlund and Montgomery, 1994), as signed numbers."""
-    bits, divisor = 8 * index_dtype.itemsize, max(divisor, 1)
-    shift = (divisor - 1).bit_length()
-    multiplier = (((1 << shift) - divisor) << bits) // divisor + 1
-    return multiplier - (multiplier >> (bits - 1) << bits), shift

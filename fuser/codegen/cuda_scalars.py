@@ -89,6 +89,9 @@ def _integer(op: str, args: Sequence[str], dtype: torch.dtype) -> str | None:
             if dtype.is_signed
             else args[0]
         )
+    if op in ("quotient", "remainder"):
+        # A masked load gives zero. If that were a divisor, the compiler could take the mask to hold.
+        return f"({own})({args[0]} {_INFIX[op]} ({args[1]} != 0 ? {args[1]} : 1))"
     if op in _INFIX and dtype.itemsize < 4:
         return f"({own})({args[0]} {_INFIX[op]} {args[1]})"
     return None
@@ -106,6 +109,8 @@ def operation(op: str, args: Sequence[str], source: torch.dtype, dtype: torch.dt
         return f"({args[0]} ? {args[1]} : {args[2]})"
     if not dtype.is_floating_point and op not in ops.COMPARISONS and (text := _integer(op, args, dtype)):
         return text
+    if op == "sub":  # never contracted, or `x * scale - maximum` wouldn't be zero at the maximum
+        return f"__{'f' if dtype == torch.float32 else 'd'}sub_rn({', '.join(map(unwrapped, args))})"
     if op in _INFIX:
         return f"({args[0]} {_INFIX[op]} {args[1]})"
     if op == "neg":

@@ -16,12 +16,12 @@ from fuser.codegen.llvm_memory import Access
 from fuser.codegen.llvm_scalars import cast, operation
 from fuser.codegen.llvm_values import UNROLLED, Code, Vector, element_of
 from fuser.cpu import CACHE_LINE, Cpu
+from fuser.ir.fusion import ZERO_DIVISOR
 from fuser.ir.index import ONE, ZERO, Atom, Binary, Expr, Variable, is_nonnegative, product, total
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
 from fuser.lower.kernel_ir import Buffer, HostValue, Kernel, Scalar, Statement
 from fuser.lower.parameters import divides_by_multiplying
-from fuser.schedule.cpu.divisors import ZERO_DIVISOR
 
 MAX_UNROLL = 16
 
@@ -131,11 +131,11 @@ class _Printer:
             case ir.Write(buffer=x) if x.memory == "local":
                 value = self._scalar(statement.value).widened(self._width(x))
                 mask, place = self._mask(statement.mask), self._local(x, statement.index)
-                (mask.select(value, value.like(f"load {value.type}, ptr {place}")) if mask else value).store(
-                    place
-                )
+                (mask.select(value, value.load(place)) if mask else value).store(place)
             case ir.Write():
                 value = self._scalar(statement.value)
+                if statement.atomic_add:  # each lane adds, even if all add the same to the same place
+                    value = value.widened(self.lanes)
                 access = self._access(statement.buffer, statement.index, statement.mask, value.lanes)
                 (access.add if statement.atomic_add else access.store)(value)
             case ir.Bind():
@@ -236,7 +236,7 @@ class _Printer:
             value = self.known[buffer]
         else:
             index = read.index if mask is None else read.index % buffer.size
-            value = zeros.like(f"load {zeros.type}, ptr {self._local(buffer, index)}")
+            value = zeros.load(self._local(buffer, index))
         return mask.select(value, zeros.constant(0)) if mask else value
 
     def _checked_index(self, is_used: Vector, index: Vector, extent: Vector) -> Vector:

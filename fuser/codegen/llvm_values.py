@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuser.cpu import Cpu
+from fuser.cpu import CACHE_LINE, Cpu
 from fuser.ir import ops
 from fuser.ir.ops import Number
 
@@ -51,7 +51,7 @@ class Code:
 
     def slot(self, type: str, stem: str = "slot") -> str:
         """Stack memory, which LLVM turns into registers where it can."""
-        self._slots.append(f"  {(name := self.name(stem))} = alloca {type}, align 64")
+        self._slots.append(f"  {(name := self.name(stem))} = alloca {type}, align {CACHE_LINE}")
         return name
 
     def start(self, label: str) -> None:
@@ -157,8 +157,16 @@ class Vector:
     def constant(self, value: Number) -> Vector:
         return self.code.constant(value, self.dtype, self.lanes)
 
+    @property
+    def _local_alignment(self) -> int:
+        return min(self.lanes * self.dtype.itemsize, CACHE_LINE)
+
+    def load(self, pointer: str) -> Vector:
+        """One like this, from the stack or the workspace."""
+        return self.like(f"load {self.type}, ptr {pointer}, align {self._local_alignment}")
+
     def store(self, pointer: str) -> None:
-        self.code.add(f"store {self}, ptr {pointer}")
+        self.code.add(f"store {self}, ptr {pointer}, align {self._local_alignment}")
 
     def lane(self, number: int | str = 0) -> str:
         return self.code.let(f"extractelement {self}, i64 {number}")

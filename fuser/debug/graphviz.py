@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fuser.debug.steps import nodes_of, users_line
+from fuser.debug.steps import users_line
 from fuser.ir.fusion import Load, Reduction, Running, Store
 from fuser.ir.program import Program, Segment
 
@@ -16,7 +16,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"} | dict.fromkey
 def graphviz(segment: Segment, program: Program) -> str:
     axes, *labels = str(segment.fusion).split("\n")  # a line for each value
     numbers = {value: k for k, value in enumerate(segment.fusion.values)}
-    places = dict.fromkeys(map(users_line, nodes_of(segment, program)))
+    places = dict.fromkeys(map(users_line, program.nodes_of(segment)))
     caption = [axes, *(f"{file}:{line}: {code}" for file, line, code in places if file)]
     lines = [f"graph [label={_quoted(caption)}, labelloc=t, fontname=monospace]"]
     lines.append("node [shape=box, style=filled, fontname=monospace]")

@@ -70,17 +70,12 @@ class Step:
     unfused_bytes: int = 0
 
 
-def nodes_of(segment: Segment, program: Program) -> list[fx.Node]:
-    """The captured nodes that a segment computes, in the graph's order."""
-    return sorted({program.origins[tensor] for tensor in segment.tensors if tensor in program.origins})
-
-
 def nodes_by_segment(program: Program) -> dict[Segment, list[fx.Node]]:
     """With the nodes that only pass a value on: a tuple's part, a clone, a write to an input."""
     working = {*program.origins.values(), *(step.origin for step in program.steps if isinstance(step, Call))}
     found = {}
     for segment in (step for step in program.steps if isinstance(step, Segment)):
-        nodes = set(pending := nodes_of(segment, program))
+        nodes = set(pending := program.nodes_of(segment))
         while pending:
             for user in pending.pop().users:
                 if (

@@ -92,6 +92,9 @@ class Apply(Value):
     op: str
 
 
+ZERO_DIVISOR = -0x5A5A_0000_D1F1_DE00  # a Check of this index reports a division by zero
+
+
 @dataclass(frozen=True, eq=False)
 class Check(Value):
     """The first operand as a value of `axis`. Where the mask holds, one out of range is a device assert."""

@@ -86,6 +86,10 @@ class Program:
     sources: list[SizeSource] = field(default_factory=list)
     derived: dict[Variable, Callable[[Sizes], int]] = field(default_factory=dict)
 
+    def nodes_of(self, segment: Segment) -> list[Any]:
+        """The captured nodes that a segment computes, in the graph's order."""
+        return sorted({self.origins[tensor] for tensor in segment.tensors if tensor in self.origins})
+
     def bind(self, values: Sequence[int]) -> Sizes:
         """All sizes, from the values of the sources."""
         sizes = {source.size: value for source, value in zip(self.sources, values, strict=True)}

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+PACKED_SHARE = 0.6  # an operand counts as packed if it is decoded from less than this share of its bytes
+
 
 @dataclass(frozen=True)
 class Summary:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
+
 from fuser.ir.index import Atom, Binary, Expr, Variable, is_nonnegative, size
 from fuser.ir.mask import Mask
 from fuser.lower import kernel_ir as ir
@@ -54,3 +56,11 @@ def collect_parameters(b: Builder) -> None:
     for expr in _expressions(kernel):
         visit(expr)
     kernel.scalars = {size(name): value for value, name in values.items()}
+
+
+def divider(divisor: int, index_dtype: torch.dtype) -> tuple[int, int]:
+    """The multiplier and shift of `multiply_to_divide` (Granlund and Montgomery, 1994), as signed numbers."""
+    bits, divisor = 8 * index_dtype.itemsize, max(divisor, 1)
+    shift = (divisor - 1).bit_length()
+    multiplier = (((1 << shift) - divisor) << bits) // divisor + 1
+    return multiplier - (multiplier >> (bits - 1) << bits), shift

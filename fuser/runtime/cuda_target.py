@@ -25,6 +25,7 @@ from fuser.runtime.launch import (
 )
 from fuser.runtime.packing import SLOT_BYTES, packer
 from fuser.runtime.target import Binary, Launch, LaunchSpec, MappedTensor, Source
+from fuser.runtime.tensor_maps import tensor_map
 from fuser.runtime.torch_internals import current_stream
 
 DEFAULT_SHARED_BYTES = 48 * KIB  # static and dynamic together; a kernel must opt in to more
@@ -133,28 +134,9 @@ def _with_tensor_maps(spec: LaunchSpec, args: Sequence[Any]) -> tuple[int, list[
     owners: list[Any] = [table := (ctypes.c_void_p * count)(*_thread.table[:count])]
     for position, (item, tensor) in enumerate(zip(spec.parameters, all_arguments(spec, args))):
         if isinstance(item, MappedTensor):
-            owners.append(_tensor_map(item, tensor.data_ptr() + item.offset))
-            table[position] = owners[-1].getPtr()
+            owners.append(tensor_map(item, tensor.data_ptr() + item.offset))
+            table[position] = ctypes.addressof(owners[-1])
     return ctypes.addressof(table), owners
-
-
-@functools.lru_cache(maxsize=1024)  # torch's allocator hands out the same addresses again and again
-def _tensor_map(item: MappedTensor, address: int) -> Any:
-    api = driver.api()
-    return driver.call(
-        "cuTensorMapEncodeTiled",
-        api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        len(item.sizes),
-        address,
-        [api.cuuint64_t(size) for size in item.sizes],
-        [api.cuuint64_t(stride) for stride in item.strides],
-        [api.cuuint32_t(size) for size in item.box],
-        [api.cuuint32_t(1) for _ in item.box],
-        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
 
 
 def _launcher(function: driver.Function, spec: LaunchSpec) -> Callable[[int, int, int], Any]:

@@ -11,7 +11,7 @@ import torch
 from fuser.debug.dump import dump
 from fuser.debug.graphviz import graphviz
 from fuser.debug.trace import scope
-from fuser.errors import CudaError
+from fuser.errors import CudaError, ScheduleError
 from fuser.gpu import VECTOR_BYTES
 from fuser.ir.program import Call, Program, Segment, Sizes, Slot
 from fuser.options import Options
@@ -93,20 +93,23 @@ class Executor:
             sizes = self.program.bind(key[:-1])
             variants = self.variants(sizes, dict(zip(self.script.watched, key[-1] or ())))
             distinct = {id(sized): (sized, step) for sized, step in zip(variants, self.script.segments)}
-            prepared = {
-                number: autotune.prepare(sized, device_of(step), self.options)
-                for number, (sized, step) in distinct.items()
-            }
+            prepared = {}
+            for number, (sized, step) in distinct.items():
+                try:
+                    prepared[number] = autotune.prepare(sized, device_of(step), self.options)
+                except ScheduleError as error:  # as compiled, it doesn't fit the device
+                    alike = [s for other, s in zip(variants, self.script.segments) if other is sized]
+                    raise SegmentsFailed(dict.fromkeys(alike, error)) from None
             if len(self._plans) >= MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = self.script.constants(sizes), [prepared[id(sized)] for sized in variants]
             return self._plans[key]
 
     def _describe(self) -> str:
-        lines, origins = [], self.program.origins
+        lines = []
         for step in self.program.steps:
             if isinstance(step, Segment):
-                nodes = dict.fromkeys(str(origins[t]) for t in step.tensors if t in origins)
+                nodes = map(str, self.program.nodes_of(step))
                 lines.append(f"segment {self.script.segments.index(step)}: {', '.join(nodes)}")
                 lines += [f"  cut from a neighbour: {reason}" for reason in step.cuts]
             elif isinstance(step, Call) and step.role != "plain":

@@ -8,13 +8,14 @@ from typing import Protocol
 
 import torch
 
-from fuser.codegen.cuda import divider, print_cuda
+from fuser.codegen.cuda import print_cuda
 from fuser.codegen.listing import listing
 from fuser.debug.dump import dump
 from fuser.debug.trace import scope
 from fuser.ir.index import Variable
 from fuser.ir.summary import Summary
 from fuser.lower.kernel_ir import Buffer, HostValue, Kernel
+from fuser.lower.parameters import divider
 from fuser.lower.passes import lower
 from fuser.lower.verify import verify_limits
 from fuser.options import Options

@@ -8,11 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fuser.gpu import VECTOR_BYTES
 from fuser.ir.graph import Input
 from fuser.ir.index import Expr
 from fuser.ir.program import Call, Handle, Program, Segment, Sizes, Slot, slots_in
 from fuser.profile import Fallback, active, record_fallback, record_library_call
 from fuser.runtime.tensors import alignments, allocator, conform
+
+LOW_BITS = VECTOR_BYTES - 1  # of an address that is aligned for any vector, these are zero
 
 
 class Script:
@@ -54,9 +57,8 @@ class Script:
         add("bits = 0")
         for start in range(0, len(addresses), 64):  # Python's compiler recurses along a chain of operators
             add(f"bits |= {' | '.join(addresses[start : start + 64])}")
-        add(
-            f"key = ({''.join(f'{part}, ' for part in key)}bits & 15 and alignments({', '.join(addresses)}),)"
-        )
+        key.append(f"bits & {LOW_BITS} and alignments({', '.join(addresses)})")
+        add(f"key = ({', '.join(key)},)")
         add("constants, launches = plans.get(key) or plan_for(key)")
         add("args.clear()")
         for slot in program.inputs:
@@ -140,6 +142,6 @@ class Script:
             name, shape, strides = self._names[slot], self._constant(slot.shape), self._constant(slot.strides)
             differs = (
                 f"{name}.stride() != {strides} or {name}.shape != {shape}"
-                + f" or {name}.data_ptr() & 15" * align
+                + f" or {name}.data_ptr() & {LOW_BITS}" * align
             )
             self._lines.append(f"if {differs}: {name} = conform({name}, {shape}, {strides}, {align})")

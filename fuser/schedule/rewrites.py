@@ -70,7 +70,13 @@ def online_softmax(fusion: Fusion) -> Fusion:
 
 
 # A small relative error in an operand of these stays small, or is no worse than float32's own cancellation.
-_SMOOTH = {"add", "sub", "mul", "div", "neg", "abs", "fma", "exp", "log", "sqrt", "rsqrt", "tanh", "erf"}
+# `log` and the roots aren't among them: they would blow up a flush to zero, or an `x / x` that isn't 1.
+_SMOOTH = {"add", "sub", "mul", "div", "neg", "abs", "fma", "exp", "tanh", "erf"}
+
+
+def _is_sum_with_maximum(value: Value) -> bool:
+    parts = value.operands if _is(value, "add") else (value,)  # as `online_softmax` leaves it
+    return bool(_subtracted_maximum(value) or _reduction_of(parts[0], "softmax"))
 
 
 def _rounded_later(fusion: Fusion) -> set[Value]:
@@ -80,6 +86,8 @@ def _rounded_later(fusion: Fusion) -> set[Value]:
         if _is(value, "cast") and value.dtype in ops.NARROW_FLOATS:
             continue
         is_smooth = isinstance(value, Part | Reduction) or (isinstance(value, Apply) and value.op in _SMOOTH)
+        # A softmax's sum is at least 1, so its logarithm is safe.
+        is_smooth |= _is(value, "log") and _is_sum_with_maximum(value.operands[0])
         if (
             value in exact
             or not (is_smooth or _is(value, "where"))

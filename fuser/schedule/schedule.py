@@ -12,7 +12,7 @@ from fuser.ir.fusion import Fusion
 from fuser.ir.index import ZERO, Axis, Expr, IntLike, as_expr
 from fuser.schedule import placement
 from fuser.schedule.dataflow import Dataflow
-from fuser.schedule.stage import MEMORIES, PARALLEL, UNROLL, VECTOR, Layout, Nest, Stage, Use
+from fuser.schedule.stage import CLUSTER, MEMORIES, PARALLEL, UNROLL, VECTOR, Layout, Nest, Stage, Use
 from fuser.schedule.tensor_cores import tensorize
 
 AxisRef = Axis | str | int  # an axis, its name, or its position among a stage's loops
@@ -149,7 +149,12 @@ class Schedule:
         """Run a loop's iterations on threads or blocks, in every stage that shares the loop."""
         if dimension not in PARALLEL:
             raise ScheduleError(f"can't bind axis {axis} to {dimension!r}: choose from {', '.join(PARALLEL)}")
-        self._bind(nest, self.axis_of(nest, axis), dimension)
+        loop = self.axis_of(nest, axis)
+        if dimension == CLUSTER and loop.extent.value is None:
+            raise ScheduleError(
+                f"can't bind axis {loop} to a cluster: its extent {loop.extent} isn't a constant"
+            )
+        self._bind(nest, loop, dimension)
 
     @primitive
     def unroll(self, nest: Nest, axis: AxisRef) -> None:

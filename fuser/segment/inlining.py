@@ -25,6 +25,7 @@ from fuser.ir.graph import (
 )
 from fuser.ir.layout import axes_of
 from fuser.ir.program import Sizes
+from fuser.ir.summary import PACKED_SHARE
 
 MAX_DEPTH = 60  # inlining recurses
 MAX_WORK = 400
@@ -157,7 +158,7 @@ class Inlining:
         if (
             sink
             and is_dot(sink)
-            and sum(cost.reads.values()) < 0.6 * self.numel[tensor] * sink.operands[0].dtype.itemsize
+            and sum(cost.reads.values()) < PACKED_SHARE * self.numel[tensor] * sink.operands[0].dtype.itemsize
         ):
             return False
         # Along the innermost axis, a thread computes it once for all of its vectors.

@@ -181,3 +181,34 @@ def test_weights_that_start_in_the_middle_of_a_word():
 )
 def test_as_strided_fuses_only_as_a_reshape(layout, launches):
     check(lambda x: x.sin().as_strided(*layout).cos(), torch.randn(3, 8), launches=launches)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_quotient_is_rounded_before_it_is_truncated(dtype):
+    divisor = (torch.rand(500) + 0.1).to(dtype)
+    args = divisor * torch.randint(2, 12, (500,)), divisor
+    check(lambda a, b: torch.div(a, b, rounding_mode="trunc"), *args, tolerance=1e-6)
+
+
+def test_a_logarithm_gets_no_value_that_was_flushed_to_zero():
+    check(lambda x: x.softmax(-1).log().half(), torch.tensor([[0.0, -90, -95, -1]]), target="sim")
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
+@pytest.mark.parametrize(
+    "fn",
+    [lambda a, b: (a // b).sum(1), lambda a, b: F.pad(a % b, (3, 3), value=7) * 2, torch.fmod],
+)
+def test_a_masked_divisor_keeps_its_mask(fn, arch):
+    check(fn, *torch.randint(1, 99, (2, 5, 33), dtype=torch.int32), arch=arch)
+
+
+def test_a_softmax_subtracts_its_maximum_from_the_rounded_product():
+    """Only the machine code would show a contraction, since ptxas makes it."""
+    [kernel] = fuser.explain(lambda x: (x * 0.3).softmax(0), torch.empty(2000, 8)).kernels
+    assert "sub.rn.f32" in kernel.ptx and "sub.f32" not in kernel.ptx
+
+
+def test_a_pinned_result_is_left_to_eager():
+    report = fuser.explain(lambda x: (x + 1, torch.ones(4, pin_memory=True)), torch.ones(4), fallback=True)
+    assert [fallback.reason for fallback in report.fallbacks] == ["it pins memory"]

@@ -120,3 +120,15 @@ def test_each_replay_of_a_cuda_graph_drops_others():
         graph.replay()
         results.append(y.cpu())
     assert len(seen.launches) == 1 and 0.4 < (results[0] != results[1]).float().mean() < 0.6
+
+
+def test_a_branch_of_cond_draws_fresh_values():
+    def fn(taken, x):
+        return torch.cond(taken, lambda x: x + torch.rand_like(x), lambda x: x * 2, (x,)) + 1
+
+    compiled = torch.compile(fn, backend="fuser", options={"fallback": True})
+    args = torch.tensor(True), torch.zeros(1000, device=DEVICE)
+    with fuser.profile() as seen:
+        first, second = compiled(*args), compiled(*args)
+    assert seen.launches and not torch.equal(first, second)
+    assert first.mean().item() == pytest.approx(1.5, abs=0.05)

@@ -133,3 +133,11 @@ def test_a_masked_sum_of_one_short_vector(dtype, length):
     """LLVM's VectorCombine pass aborts on this."""
     values, mask = (torch.randn(length) * 100).to(dtype), torch.arange(length) % 2 == 0
     check(lambda x, keep: torch.where(keep, x, 0).sum(), values, mask)
+
+
+def test_every_lane_adds_though_all_add_the_same_to_one_place():
+    def repeated(x, bins):
+        return x.index_add(0, bins.repeat_interleave(256), torch.ones(1024))
+
+    check(repeated, torch.randn(4), torch.tensor([3, 0, 3, 1]))
+    check(lambda x, i: x.scatter_add(0, i.expand(131), torch.ones(131)), torch.randn(4), torch.tensor([2]))

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from fuser.codegen.cuda import divider
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Builder
+from fuser.lower.parameters import divider
 
 
 def test_nodes_come_only_from_their_own_kernels_builder():

@@ -1,6 +1,7 @@
 """Triton's matrix products, whose fragment layouts, swizzles and pipelines are right on hardware."""
 
 import re
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.torch_version import TorchVersion
 
 from fuser import sim
 
-triton = pytest.importorskip("triton", reason="needs Triton's compiler")
+pytest.importorskip("triton", reason="needs Triton's compiler")
 
 from . import triton_kernels as kernels
 from .triton_kernels import compile_kernel, launch
@@ -21,7 +22,7 @@ def small_integers(*shape, dtype=torch.float16):
 
 def mended(ptx):
     """Before 3.7.1, Triton left out the fence between `cp.async` and `wgmma`, and the simulator says so."""
-    if TorchVersion(triton.__version__) >= "3.7.1" or "wgmma" not in ptx:
+    if TorchVersion(version("triton")) >= "3.7.1" or "wgmma" not in ptx:
         return ptx
     return re.sub(r"cp.async.wait_group\s+\d+;", r"\g<0> fence.proxy.async.shared::cta;", ptx)
 

@@ -271,6 +271,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   REQUIRE(current_context(), INVALID_CONTEXT, "the thread has no current context");
+  REQUIRE(uintptr_t(map) % 64 == 0, INVALID_VALUE, "the descriptor must be aligned to 64 bytes");
   REQUIRE(1 <= rank && rank <= 5 && uintptr_t(address) % 16 == 0, INVALID_VALUE, "bad rank or alignment");
   REQUIRE(type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && !interleave && std::count(steps, steps + rank, 1) == rank,
           NOT_SUPPORTED, "the stand-in lacks that kind of tensor map");

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fuser.capture.registry import Site, Unsupported, as_tensor, aten, lowers, prims
+from fuser.capture.registry import Site, as_tensor, aten, lowers, prims
 from fuser.ir import ops
 from fuser.ir.graph import Operand, Tensor, apply, iota, where
 from fuser.ir.index import maximum
@@ -24,9 +24,7 @@ def same(site: Site, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @lowers(aten._to_copy)
-def to_copy(site: Site, x: Tensor, *, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
-    if pin_memory:
-        raise Unsupported("it pins memory")
+def to_copy(site: Site, x: Tensor, **kwargs: Any) -> Tensor:
     if site.dtype == torch.float8_e4m3fn and not _E4M3_SATURATES:
         x = x.to(torch.float32)
         return where(apply("abs", x) > 464, math.nan, x)  # from there on, it would round to more than 448

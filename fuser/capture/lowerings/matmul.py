@@ -7,7 +7,7 @@ import torch
 from fuser.capture.registry import Site, Unsupported, as_tensor, aten, lowers
 from fuser.ir.graph import Input, Operand, Tensor, dot
 from fuser.ir.relayouts import permute
-from fuser.ir.summary import ProductSummary
+from fuser.ir.summary import PACKED_SHARE, ProductSummary
 
 MAX_DECODING_NODES = 64
 
@@ -21,7 +21,7 @@ def _packed_bytes(site: Site, operand: Tensor) -> int | None:
         stack += fresh
     sources = {x: x.numel.evaluate(site.hints) * x.dtype.itemsize for x in seen if isinstance(x, Input)}
     total, codes = sum(sources.values()), sum(count for x, count in sources.items() if x.dtype.itemsize == 1)
-    is_smaller = total < 0.6 * operand.numel.evaluate(site.hints) * operand.dtype.itemsize
+    is_smaller = total < PACKED_SHARE * operand.numel.evaluate(site.hints) * operand.dtype.itemsize
     return total if not stack and is_smaller and 2 * codes > total else None
 
 

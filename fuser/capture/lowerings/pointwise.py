@@ -139,13 +139,18 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     return where(apply("eq", b, 0), a / b, whole)
 
 
-@elementwise(aten.div, aten.true_divide)
-def div(a: Tensor, b: Tensor, *, rounding_mode: str | None = None) -> Operand:
+@lowers(aten.div, aten.true_divide)
+def div(site: Site, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Operand:
+    by_number = not (isinstance(b, Tensor) and b.rank)
+    a, b = site.widen(a), site.widen(b)
     if rounding_mode == "floor":
         return floor_divide(a, b)
     if not a.dtype.is_floating_point:
         return apply("quotient", a, b)
-    return apply("trunc", a / b) if rounding_mode else a / b
+    if not rounding_mode:
+        return a / b
+    # Eager rounds the quotient of two 16-bit tensors before it truncates.
+    return apply("trunc", a / b if by_number else (a / b).to(site.dtype).to(a.dtype))
 
 
 @elementwise(aten.reciprocal)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from fuser.ir.fusion import Apply, Check, Constant, Fusion, Index, Load, Value, ValueBuilder
+from fuser.ir.fusion import ZERO_DIVISOR, Apply, Check, Constant, Fusion, Index, Load, Value, ValueBuilder
 from fuser.ir.index import axis
 from fuser.ir.mask import ALWAYS, NEVER, Mask, all_of
-
-ZERO_DIVISOR = -0x5A5A_0000_D1F1_DE00  # the index that stands for one; no tensor is likely to hold it
 
 
 def check_divisors(fusion: Fusion) -> Fusion:

@@ -22,7 +22,7 @@ def is_worth_generating(product: ProductSummary, gpu: Gpu, option: str) -> bool:
 def _time_ratio(product: ProductSummary) -> float:
     """A model, in units of the time to move a byte. cuBLAS needs a quantized operand written out first.
 
-    Only such an operand can tip it, and those never take the wgmma form, which no GPU has run.
+    Only such an operand can tip it, and those never take the wgmma form.
     """
     scale = product.batch * product.dtype.itemsize
     wide = (scale * product.m * product.k, scale * product.n * product.k)

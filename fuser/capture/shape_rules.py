@@ -1,0 +1,79 @@
+"""What eager demands of some ops' arguments, and tracing doesn't check. A kernel would read or write astray.
+
+The rules see fake tensors, so comparing two symbolic sizes makes Dynamo guard on the outcome.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+from fuser.capture.registry import aten
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(guard_or_true(x == y) for x, y in zip(a, b))
+
+
+def _broadcasts(shape: Sequence[Any], to: Sequence[Any]) -> bool:
+    padded = [*[1] * (len(shape) - len(to)), *to]
+    return all(_same([x], [y]) or _same([x], [1]) for x, y in zip(reversed(shape), reversed(padded)))
+
+
+def _fills_view(view: Callable[..., Tensor]) -> Callable[..., bool]:
+    return lambda base, source, *args, **kwargs: _same(source.shape, view(base, *args, **kwargs).shape)
+
+
+def _index_is_a_vector(x: Tensor, dim: int, index: Tensor, *rest: Any) -> bool:
+    return index.dim() <= 1
+
+
+def _one_slice_for_each_index(x: Tensor, dim: int, index: Tensor, source: Tensor, **scale: Any) -> bool:
+    wanted = list(x.shape or [1])
+    wanted[dim] = index.numel()
+    return index.dim() <= 1 and _same(source.shape or [1], wanted)
+
+
+def _one_value_for_each_index(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> bool:
+    return _same([index.numel()], [source.numel()])
+
+
+def _values_fit_indices(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> bool:
+    for dim, index in enumerate(indices):
+        if index is not None and index.dtype in (torch.bool, torch.uint8):
+            return _same(index.shape, x.shape[dim : dim + index.dim()])
+    return values.dtype == x.dtype and _broadcasts(values.shape, aten.index(x, indices).shape)
+
+
+def _targets_fit_scores(x: Tensor, target: Tensor, weight: Tensor | None, *rest: Any) -> bool:
+    scores = x.shape if x.dim() > 1 else (1, *x.shape)
+    fits = _same(target.shape or [1], (scores[0], *scores[2:]))
+    return fits and (weight is None or _same([weight.numel()], [scores[1]]))
+
+
+_RULES: dict[Any, Callable[..., bool]] = {
+    aten.slice_scatter: _fills_view(aten.slice.Tensor),
+    aten.select_scatter: _fills_view(aten.select.int),
+    aten.diagonal_scatter: _fills_view(aten.diagonal.default),
+    aten.as_strided_scatter: lambda base, source, sizes, *rest: _same(source.shape, sizes),
+    aten.index_select: _index_is_a_vector,
+    aten.index_fill: _index_is_a_vector,
+    aten.index_add: _one_slice_for_each_index,
+    aten.index_copy: _one_slice_for_each_index,
+    aten.put: _one_value_for_each_index,
+    aten.index_put: _values_fit_indices,
+    aten.nll_loss_forward: _targets_fit_scores,
+    aten.nll_loss2d_forward: _targets_fit_scores,
+}
+
+
+def shapes_fit(op: Any, args: Any, kwargs: Any) -> bool:
+    rule = _RULES.get(op.overloadpacket)
+    try:
+        return rule is None or rule(*args, **kwargs)
+    except (RuntimeError, IndexError):  # the view or the indexing is itself invalid
+        return False
