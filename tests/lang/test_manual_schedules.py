@@ -250,13 +250,20 @@ def test_an_illegal_schedule_names_the_axis_and_the_cause(message):
     ],
 )
 def test_the_verifier_rejects_a_launch_over_the_devices_limits(dimension, width, gpu, message):
-    x = lang.tensor([2, lang.size("n")])
+    x = lang.tensor([2, width if dimension == "cluster" else lang.size("n")])
     s = lang.Schedule([x], [x + 1])
     s.parallelize(s[x], 0, "thread.x")
     s.parallelize(s[x], 1, dimension)
     s.transform_like(s[x])
     with pytest.raises(ScheduleError, match=message):
         s.compile(target="sim", arch=gpu)(torch.ones(2, width))
+
+
+def test_a_cluster_needs_a_constant_extent():
+    x = lang.tensor([lang.size("n")])
+    s = lang.Schedule([x], [x + 1])
+    with pytest.raises(ScheduleError, match="isn't a constant"):
+        s.parallelize(s[x], 0, "cluster")
 
 
 def test_bad_definitions_and_calls():
