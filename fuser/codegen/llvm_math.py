@@ -82,20 +82,26 @@ def _reduced(x: Vector) -> tuple[Vector, Vector, Vector]:
     return n.times_plus(-LN2_LOW, n.times_plus(-LN2_HIGH, x)), n, exponent
 
 
-def _within_range(x: Vector, unit: float) -> Vector:
+def _within_range(x: Vector, unit: float) -> tuple[Vector, Vector]:
+    """A safe argument, and the lanes whose result is zero.
+
+    Those lanes compute exp(0): an underflow is slow, and a masked softmax would have one in most vectors.
+    """
     form = FORMATS[x.dtype]
-    return x.at_least(-(form.bias + form.mantissa + 2) * unit).at_most((form.bias + 1.25) * unit)
+    vanishes = x < -(form.bias + form.mantissa + 2) * unit
+    return vanishes.select(0, x).at_most((form.bias + 1.25) * unit), vanishes
 
 
 def exp(x: Vector) -> Vector:
-    r, n, exponent = _reduced(_within_range(x, math.log(2)))
-    return _scaled(_exp_series(r, 0), n, exponent)
+    x, vanishes = _within_range(x, math.log(2))
+    r, n, exponent = _reduced(x)
+    return vanishes.select(0, _scaled(_exp_series(r, 0), n, exponent))
 
 
 def exp2(x: Vector) -> Vector:
-    x = _within_range(x, 1)
+    x, vanishes = _within_range(x, 1)
     n, exponent = _nearest(x, 1)
-    return _scaled(_exp_series((x - n) * math.log(2), 0), n, exponent)
+    return vanishes.select(0, _scaled(_exp_series((x - n) * math.log(2), 0), n, exponent))
 
 
 def _half_expm1(x: Vector) -> Vector:
