@@ -82,7 +82,10 @@ def _compile_supervised(*args: Any, **kwargs: Any) -> Any:
             result = _compile_frame(*args, **kwargs)
         except TorchRuntimeError as error:
             # An op rejects its fake arguments. Most likely eager does too, so let it raise its own error.
-            reason = f"it can't be traced: {error}"
+            summary = " ".join(
+                line.strip() for line in str(error).splitlines()[:2]
+            )  # the rest is Dynamo's hints
+            reason = f"it can't be traced: {summary}"
             record_fallback(Fallback(code.co_qualname, reason))
             warnings.warn(f"This call of {code.co_qualname} runs in eager, since {reason}", stacklevel=2)
             return ConvertFrameReturn(apply_to_code=False)
