@@ -82,8 +82,8 @@ def _compile_supervised(*args: Any, **kwargs: Any) -> Any:
             result = _compile_frame(*args, **kwargs)
         except TorchRuntimeError as error:
             # An op rejects its fake arguments. Most likely eager does too, so let it raise its own error.
-            cause = str(error).splitlines()[:2]  # the rest is Dynamo's hints
-            reason = f"it can't be traced: {' '.join(map(str.strip, cause))}"
+            lines = str(error).splitlines()[:2]  # the rest is Dynamo's hints
+            reason = f"it can't be traced: {' '.join(map(str.strip, lines))}"
             record_fallback(Fallback(code.co_qualname, reason))
             warnings.warn(f"This call of {code.co_qualname} runs in eager, since {reason}", stacklevel=2)
             return ConvertFrameReturn(apply_to_code=False)
