@@ -58,10 +58,11 @@ class Overlaps:
         sharing = defaultdict(list)
         for position, storage in zip(self._positions, storages):
             sharing[storage].append(position)
+        spans = {position: _addresses(args[position]) for position in self._positions}
         return any(
             not self._written.isdisjoint((a, b))
             and self._traced_storages[a] != self._traced_storages[b]
-            and _spans_meet(args[a], args[b])
+            and max(spans[a].start, spans[b].start) < min(spans[a].stop, spans[b].stop)
             for positions in sharing.values()
             for a, b in combinations(positions, 2)
         )
@@ -75,8 +76,6 @@ def _pattern(storages: list[int]) -> list[int]:
     return [first.setdefault(storage, k) for k, storage in enumerate(storages)]
 
 
-def _spans_meet(a: torch.Tensor, b: torch.Tensor) -> bool:
-    def end(x: torch.Tensor) -> int:
-        return x.data_ptr() + (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride()))) * x.itemsize
-
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+def _addresses(x: torch.Tensor) -> range:
+    elements = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride())) if x.numel() else 0
+    return range(x.data_ptr(), x.data_ptr() + elements * x.itemsize)
