@@ -92,7 +92,8 @@ class Apply(Value):
     op: str
 
 
-ZERO_DIVISOR = -0x5A5A_0000_D1F1_DE00  # a Check of this index reports a division by zero
+# A Check of this index reports a division by zero. No tensor is likely to hold it.
+ZERO_DIVISOR = -0x5A5A_0000_D1F1_DE00
 
 
 @dataclass(frozen=True, eq=False)
