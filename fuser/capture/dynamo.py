@@ -100,6 +100,9 @@ def _compile_supervised(*args: Any, **kwargs: Any) -> Any:
 def _compiling() -> Iterator[None]:
     """Later versions set this flag themselves. Without it torch 2.11 takes a call on another thread
     for part of this thread's FX tracing, and raises."""
+    if torch.__version__ >= "2.13":
+        yield
+        return
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield

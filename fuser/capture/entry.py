@@ -35,7 +35,7 @@ def short_way_in(compiled: Callable[..., Any]) -> Callable[..., Any]:
             if (
                 prior is not None
                 or eval_frame._stance is not plain_stance
-                or compiler._is_compiling_flag
+                or compiler.is_compiling()
                 or is_fx_symbolic_tracing()
                 or _len_torch_dispatch_stack()
                 or _is_tracing()
