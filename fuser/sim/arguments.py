@@ -28,10 +28,15 @@ def span_of(tensor: "torch.Tensor", name: str, unwritten: bool = False) -> Span:
     axes = [
         (stride * element, size) for stride, size in zip(tensor.stride(), tensor.shape) if stride and size > 1
     ]
-    return Span(name, tensor.data_ptr(), element, tuple(sorted(axes, reverse=True)), unwritten)
+    span = Span(name, tensor.data_ptr(), element, tuple(sorted(axes, reverse=True)), unwritten)
+    storage = tensor.untyped_storage()
+    start = span.start - tensor.storage_offset() * element
+    if tensor.numel() and not (span.start and start and span.end <= start + storage.nbytes()):
+        raise ValueError(f"{name} has elements, and no memory behind them")
+    return span
 
 
-def poison(tensor: "torch.Tensor", memory: np.ndarray, offset: int) -> None:
+def poison(tensor: "torch.Tensor", span: Span, memory: np.ndarray, offset: int) -> None:
     """Write through NumPy, so that autograd doesn't see a modification."""
     size = min(tensor.element_size(), 8)
     is_float = tensor.is_floating_point()
@@ -39,8 +44,7 @@ def poison(tensor: "torch.Tensor", memory: np.ndarray, offset: int) -> None:
         pattern = 0x80 if "fnuz" in str(tensor.dtype) else 0x7F if is_float else 0x7D
     else:
         pattern = POISON % 256**size
-    shape = (*tensor.shape, tensor.element_size() // size)
-    strides = (*(stride * tensor.element_size() for stride in tensor.stride()), size)
+    strides, shape = zip(*span.axes, (size, span.element // size))
     np.ndarray(shape, UNSIGNED[size], memory, offset, strides)[...] = pattern
 
 

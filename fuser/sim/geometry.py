@@ -3,9 +3,11 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
+from .limits import MAX_CHOSEN_BLOCKS, MAX_LAUNCH_THREADS
 from .values import WARP, Array, round_up
 
 Dim3 = tuple[int, int, int]
@@ -17,7 +19,7 @@ MAX_CLUSTER = 16
 
 
 def dim3(what: str, sizes: int | Sequence[int], limits: Dim3) -> Dim3:
-    given = [operator.index(size) for size in (sizes if isinstance(sizes, Iterable) else [sizes])]
+    given = [operator.index(size) for size in (islice(sizes, 4) if isinstance(sizes, Iterable) else [sizes])]
     if not 1 <= len(given) <= 3 or not all(1 <= size <= limit for size, limit in zip(given, limits)):
         raise ValueError(f"{what} must be one to three sizes from 1 up to {limits}, not {sizes}")
     x, y, z = given + [1] * (3 - len(given))
@@ -41,12 +43,21 @@ class Geometry:
         if self.cluster_size > MAX_CLUSTER or any(g % c for g, c in zip(grid, cluster)):
             raise ValueError(f"cluster {cluster} must divide grid {grid}, with at most {MAX_CLUSTER} blocks")
         self._cluster_grid = [g // c for g, c in zip(grid, cluster)]
-        self._chosen = None if blocks is None else self._clusters_of(np.fromiter(blocks, np.int64))
+        self._chosen = None if blocks is None else self._clusters_of(blocks)
         self.block_count = math.prod(grid) if self._chosen is None else len(self._chosen) * self.cluster_size
+        if self.block_count * self.width > MAX_LAUNCH_THREADS:
+            raise ValueError(
+                f"{self.block_count:,} blocks of {self.width} threads are over the limit of "
+                f"{MAX_LAUNCH_THREADS:,} simulated threads: choose a sample of them with blocks=[...]"
+            )
 
-    def _clusters_of(self, blocks: Array) -> Array:
-        if ((blocks < 0) | (blocks >= math.prod(self.grid))).any():
+    def _clusters_of(self, chosen: Iterable[int]) -> Array:
+        listed = list(islice(chosen, MAX_CHOSEN_BLOCKS + 1))
+        if len(listed) > MAX_CHOSEN_BLOCKS:
+            raise ValueError(f"blocks is over the limit of {MAX_CHOSEN_BLOCKS:,} indices")
+        if listed and not 0 <= min(listed) <= max(listed) < math.prod(self.grid):
             raise ValueError(f"blocks must be linear indices into grid {self.grid}")
+        blocks = np.array(listed, np.int64)
         x, y, z = (index // size for index, size in zip(_unravel(blocks, self.grid), self.cluster))
         clusters = x + self._cluster_grid[0] * (y + self._cluster_grid[1] * z)
         return np.array(list(dict.fromkeys(clusters.tolist())), np.int64)

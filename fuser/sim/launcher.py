@@ -12,6 +12,7 @@ from .batch import Batch
 from .counters import Counters
 from .execute import Executor
 from .geometry import MAX_BLOCK, MAX_CLUSTER, MAX_GRID, Geometry, dim3
+from .limits import MAX_SHARED_BYTES, MAX_VARIABLE_BYTES
 from .memory.device import GlobalMemory, Span
 from .memory.onchip import SHARED_START, ConstantMemory, LocalMemory, SharedMemory
 from .memory.ordering import Ordering
@@ -26,9 +27,9 @@ if TYPE_CHECKING:
     import torch
 
 MAX_STEPS = 2_000_000
-MAX_SHARED_BYTES = 227 << 10
 BATCH_THREADS = 1 << 15  # enough to hide Python's overhead, few enough that live registers stay in cache
 BATCH_BYTES = 8 << 20  # of shared and local memory
+BATCH_REGISTERS = 1 << 29  # of all threads together
 MAX_POISONED_BYTES = 64 << 20  # when only some blocks run, larger tensors keep their pages untouched
 
 
@@ -76,6 +77,8 @@ def launch(
         shared_end = SHARED_START + program.signature.static_shared_bytes
     if shared_bytes < 0 or shared_end - SHARED_START > MAX_SHARED_BYTES:
         raise ValueError(f"a block has at most {MAX_SHARED_BYTES} bytes of shared memory")
+    if program.signature.local_bytes * geometry.width * geometry.cluster_size > MAX_VARIABLE_BYTES:
+        raise ValueError(f"a cluster is over the limit of {MAX_VARIABLE_BYTES:,} bytes of local memory")
     parameters = pack_parameters(program.signature, args)
 
     def locate(statement: Any) -> str:
@@ -89,7 +92,7 @@ def launch(
     device = _map_tensors(args, buffers, unwritten, spans, ordering, sparse=blocks is not None)
     constants = ConstantMemory(ordering, parameters + program.constant_bank[len(parameters) :])
     traffic = GlobalTraffic(counters, geometry.width // WARP)
-    per_batch = _blocks_per_batch(geometry, shared_end + program.signature.local_bytes * geometry.width)
+    per_batch = _blocks_per_batch(program, geometry, shared_end)
     with np.errstate(all="ignore"):
         for first in range(0, geometry.block_count, per_batch):
             count = min(per_batch, geometry.block_count - first)
@@ -128,8 +131,10 @@ def _geometry(
     return Geometry(dim3("grid", grid, MAX_GRID), threads, team, blocks)
 
 
-def _blocks_per_batch(geometry: Geometry, bytes_per_block: int) -> int:
-    blocks = min(BATCH_THREADS // geometry.width, BATCH_BYTES // bytes_per_block)
+def _blocks_per_batch(program: Program, geometry: Geometry, shared_bytes: int) -> int:
+    threads = min(BATCH_THREADS, BATCH_REGISTERS // len(program.slots))
+    bytes_per_block = shared_bytes + program.signature.local_bytes * geometry.width
+    blocks = min(threads // geometry.width, BATCH_BYTES // bytes_per_block)
     return max(blocks // geometry.cluster_size, 1) * geometry.cluster_size
 
 
@@ -143,7 +148,8 @@ def _allocate_variables(program: Program, slots: list[Array | None]) -> tuple[li
     for variable, slot in program.global_slots.items():
         memory = np.zeros(variable.size + 256 + variable.alignment, np.uint8)
         skip = -memory.ctypes.data % max(variable.alignment, 128)
-        memory[skip : skip + variable.size] = np.frombuffer(variable.initial_bytes(), np.uint8)
+        initial = np.frombuffer(variable.initial_bytes(), np.uint8)
+        memory[skip : skip + len(initial)] = initial
         memories.append(memory)
         spans.append(Span(variable.name, memory.ctypes.data + skip, variable.size, ()))
         slots[slot] = constant(spans[-1].start, UNSIGNED[8])
@@ -167,7 +173,7 @@ def _map_tensors(
     for tensor, span in spans:
         if span.unwritten and not (sparse and span.end - span.start > MAX_POISONED_BYTES):
             buffer = next(buffer for buffer in device.buffers if buffer.start <= span.start < buffer.end)
-            poison(tensor, buffer.data, span.start - buffer.base)
+            poison(tensor, span, buffer.data, span.start - buffer.base)
     return device
 
 

@@ -1,5 +1,6 @@
 """Tensor maps for TMA. A real one is opaque, so the simulator has an encoding of its own."""
 
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .limits import MAX_SHARED_BYTES
 from .values import Array
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ class TensorMap:
                 0 <= s < 1 << 40 and s % CHUNK == 0 for s in self.strides
             ),
             "box sizes from 1 to 256": all(1 <= size <= 256 for size in self.box),
+            "a box that fits in shared memory": self.element_size * math.prod(self.box) <= MAX_SHARED_BYTES,
             "box rows that are multiples of 16 bytes": row % CHUNK == 0,
             "a swizzle of 0, 32, 64 or 128 bytes": self.swizzle in (0, 32, 64, 128),
             "box rows as long as the swizzle": self.swizzle in (0, row),

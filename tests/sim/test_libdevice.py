@@ -59,3 +59,10 @@ def test_math_functions(name, dtype, arch):
         torch.testing.assert_close(
             result, expected, rtol=8 * info.eps, atol=atol, equal_nan=True, msg=lambda m, c=call: f"{c}: {m}"
         )
+
+
+def test_fmod_of_subnormals():
+    x, y = torch.tensor([[1e-40, 3e-40, 1.0, 2.5e-39], [1e-40, 1e-40, 1e-40, 1e-39]])
+    out = torch.empty(4)
+    run("float* x, float* y, float* out", "out[i] = fmodf(x[i], y[i]);", 1, 4, [x, y, out])
+    assert torch.equal(out, torch.fmod(x.double(), y.double()).float())

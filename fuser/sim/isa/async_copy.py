@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from ..batch import Batch
-from ..errors import IllegalInstruction, Misaligned
+from ..errors import IllegalInstruction, Misaligned, OutOfBounds
+from ..limits import MAX_SHARED_BYTES
 from ..memory.access import Access, distinct, gather
 from ..memory.onchip import RANK_BITS
 from ..memory.traffic import count_shared
@@ -144,7 +145,10 @@ def _linear_chunks(batch: Batch, lanes: Array, near: Array, far: Array, sizes: A
     if (bad := (near | far | sizes) % CHUNK != 0).any():
         who = batch.ordering.name(lanes[bad.argmax()])
         raise Misaligned(f"{who} starts a bulk copy whose addresses and size are not all multiples of 16")
-    owner, chunk = np.nonzero(np.arange(min(sizes.max(), 1 << RANK_BITS) // CHUNK) < sizes[:, None] // CHUNK)
+    if sizes.max() > MAX_SHARED_BYTES:
+        who = batch.ordering.name(lanes[sizes.argmax()])
+        raise OutOfBounds(f"{who} starts a bulk copy of {sizes.max()} bytes, more than shared memory holds")
+    owner, chunk = np.nonzero(np.arange(sizes.max() // CHUNK) < sizes[:, None] // CHUNK)
     return owner, near[owner] + chunk * CHUNK, far[owner] + chunk * CHUNK, np.full(len(owner), CHUNK)
 
 

@@ -106,13 +106,19 @@ def _upper_word_only(function: Function) -> Function:
     return lambda x: truncate(function(truncate(x)))
 
 
+def _times_reciprocal(a: Array, b: Array) -> Array:
+    """So a huge divisor gives 0. A subnormal one is first scaled up with the dividend, as `fmodf` needs."""
+    scale = np.where(np.abs(b) < np.finfo(np.float32).tiny, np.float32(2**24), _ONE)
+    return a * scale * flush(1 / (b * scale))
+
+
 @rule("div", "rcp", "sqrt", types=["f32", "f64"])
 def _divide_or_root(op: Opcode) -> Action:
     mode = op.need(*ROUNDINGS, "approx", "full")
     rounding = mode if mode in ROUNDINGS else "rn"
     function: Function
-    if op.name == "div" and mode == "approx":  # a product with the reciprocal, so 0 for a huge divisor
-        return _lift(op, lambda a, b: a * flush(1 / b), 2, weight=2)
+    if op.name == "div" and mode == "approx":
+        return _lift(op, _times_reciprocal, 2, weight=2)
     if rounding == "rn":
         function = {"div": np.divide, "rcp": np.reciprocal, "sqrt": np.sqrt}[op.name]
     else:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from ..limits import MAX_BASIC_BLOCKS, MAX_NESTING, check_limit
 from .program import Block
 
 
@@ -18,6 +19,7 @@ def _reverse_post_order(entry: Block, priority: Callable[[Block], int]) -> list[
         else:
             seen.add(successor)
             stack.append((successor, iter(sorted(successor.successors, key=priority))))
+    check_limit(len(finished), MAX_BASIC_BLOCKS, "basic blocks")
     for index, block in enumerate(reversed(finished)):
         block.index = index
     return finished[::-1]
@@ -29,7 +31,7 @@ def _loops(blocks: list[Block]) -> dict[Block, set[Block]]:
     for block in blocks:
         for successor in block.successors:
             predecessors[successor].append(block)
-    loops = {}
+    loops, depth = {}, Counter[Block]()
     for header in blocks:
         frontier = [latch for latch in predecessors[header] if latch.index >= header.index]
         if frontier:
@@ -39,6 +41,8 @@ def _loops(blocks: list[Block]) -> dict[Block, set[Block]]:
                 if block not in body:
                     body.add(block)
                     frontier += predecessors[block]
+            depth.update(body)
+            check_limit(max(map(depth.__getitem__, body)), MAX_NESTING, "loops around one instruction")
     return loops
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import PtxError
 from ..isa import decode
 from ..isa.rules import Unsupported
+from ..limits import MAX_NESTING, MAX_STATEMENTS, check_limit
 from ..memory.onchip import SHARED_START
 from ..values import DTYPES, POISON, UNSIGNED, constant
 from .flow import find_live_registers, order_blocks
@@ -29,6 +30,28 @@ def _elements(operand: str) -> list[str]:
 def _may_wait(statement: Statement) -> bool:
     form = tuple(len(_elements(operand)) for operand in statement.operands)
     return decode(statement.opcode, form).gate is not None
+
+
+def _callee_name(call: Statement) -> str:
+    return next((operand for operand in call.operands if operand[0] != "("), "")
+
+
+def _check_inlined_size(module: Module, kernel: Function) -> None:
+    """Counted beforehand, since calls can double it at each level."""
+    known: dict[Function, tuple[int, int]] = {}  # statements, and levels of calls
+
+    def measure(function: Function, level: int) -> tuple[int, int]:
+        check_limit(level + known.get(function, (0, 0))[1], MAX_NESTING, "levels of calls")
+        if function not in known:
+            known[function] = 0, 0  # recursion is refused later, with its line
+            calls = [s for s in function.body if s.opcode.removesuffix(".uni") == "call" and not s.is_label]
+            inner = [measure(f, level + 1) for s in calls if (f := module.functions.get(_callee_name(s)))]
+            size = len(function.body) + sum(size for size, _ in inner)
+            check_limit(size, MAX_STATEMENTS, "statements in a kernel, with its calls inlined")
+            known[function] = size, max((1 + levels for _, levels in inner), default=0)
+        return known[function]
+
+    measure(kernel, 0)
 
 
 class _Linker:
@@ -66,6 +89,7 @@ class _Linker:
 
     def source(self, text: str, dtype: np.dtype, statement: Statement, frame: Frame) -> int:
         """`!p` and `variable+4` are computed by a step of their own, which isn't counted."""
+        check_limit(text.count("!") + text.count("+"), MAX_NESTING, "operators in an operand")
         if text[0] == "!" and len(text) > 1:
             opcode, terms, dtype = "not.pred", [text[1:]], PRED
         elif "+" in text and text[0] not in "-0123456789" and all(terms := text.split("+", 1)):
@@ -157,7 +181,7 @@ class _Linker:
         self.block = Block()
 
     def add_call(self, statement: Statement, frame: Frame) -> None:
-        name = next((operand for operand in statement.operands if operand[0] != "("), "")
+        name = _callee_name(statement)
         passed = [text for operand in statement.operands if operand[0] == "(" for text in _elements(operand)]
         if name == "__assertfail":
             self.add_step(replace(statement, opcode=name, operands=passed), frame)
@@ -210,4 +234,5 @@ def link(module: Module, name: str) -> Program:
     kernels = {name: function for name, function in module.functions.items() if function.is_kernel}
     if name not in kernels:
         raise PtxError(f"the PTX has no kernel named {name!r}; it has {list(kernels)}")
+    _check_inlined_size(module, kernels[name])
     return _Linker(module, kernels[name]).link()

@@ -5,9 +5,11 @@ import struct
 from dataclasses import dataclass, field
 
 from ..errors import PtxError
+from ..limits import MAX_NESTING, MAX_STATEMENT_TEXT, MAX_STATEMENTS, MAX_TEXT, check_limit
 from ..values import DTYPES
 
 SourceLine = tuple[int, int]  # file number, line
+_DIGITS = 20  # of any 64-bit number
 
 
 @dataclass(eq=False)
@@ -22,12 +24,15 @@ class Variable:
     line: int
 
     def initial_bytes(self) -> bytes:
+        """Those that the initializer gives. The rest are zero."""
         dtype = DTYPES[self.type]
+        if len(self.initializer) * dtype.itemsize > self.size:
+            raise PtxError(f"PTX line {self.line}: {self.name} has more initial values than elements")
         try:
             values = [literal_bits(text, dtype.itemsize) % 256**dtype.itemsize for text in self.initializer]
-        except ValueError:
+        except (ValueError, OverflowError):
             raise PtxError(f"PTX line {self.line}: only numbers can initialize {self.name}") from None
-        return b"".join(value.to_bytes(dtype.itemsize, "little") for value in values).ljust(self.size, b"\0")
+        return b"".join(value.to_bytes(dtype.itemsize, "little") for value in values)
 
 
 @dataclass(eq=False)
@@ -43,14 +48,17 @@ class Scope:
 
     def register_type(self, name: str) -> str | None:
         prefix = name.rstrip("0123456789")
-        if prefix != name and prefix in self.register_ranges:
+        if 0 < len(name) - len(prefix) <= _DIGITS and prefix in self.register_ranges:
             type_, count = self.register_ranges[prefix]
             if int(name[len(prefix) :]) < count:
                 return type_
         return self.registers.get(name)
 
     def outward(self) -> list["Scope"]:
-        return [self, *(self.parent.outward() if self.parent else [])]
+        scopes = [self]
+        while parent := scopes[-1].parent:
+            scopes.append(parent)
+        return scopes
 
     def declared_type(self, name: str) -> str | None:
         """That of a register here or in an enclosing scope."""
@@ -97,8 +105,9 @@ class Module:
     files: dict[int, str] = field(default_factory=dict)
 
 
-_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.S)
-_LINKAGE = r"(?:\.(?:visible|weak|extern|common)\s+)*"
+_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?(?:\*/|(\Z))', re.S)
+_LINKAGE = r"(?:\.(?:visible|weak|extern|common)\s++)*+"
+# Possessive repeats keep a long text that doesn't match from taking quadratic time.
 _ITEM = re.compile(
     rf"""\s*(?:
       (?P<instruction>(?:@(?P<guard>!?[\w%$]+)\s+)?(?P<opcode>[a-z]\w*(?:\.\w+(?:::\w+)*)*)
@@ -110,17 +119,17 @@ _ITEM = re.compile(
     | (?P<file>\.file\s+(?P<file_number>\d+)\s+"(?P<file_name>[^"]*)"[^\n]*)
     | (?P<ignored>\.(?:version|target|address_size\s+64)\b[^\n]*
           | \.section\s[^{{]*\{{[^}}]*\}} | \.pragma[^;]*; | ;)
-    | (?P<function>{_LINKAGE}\.(?P<kind>entry|func)\s*(?:\((?P<results>[^)]*)\))?\s*(?P<name>[\w$%]+)\s*
-          (?:\((?P<parameters>[^)]*)\))?(?P<directives>[^{{;]*)(?P<end>[{{;]))
+    | (?P<function>{_LINKAGE}\.(?P<kind>entry|func)\s*+(?:\((?P<results>[^)]*)\))?\s*+(?P<name>[\w$%]++)\s*+
+          (?:\((?P<parameters>[^)]*)\))?(?P<directives>[^{{;]*+)(?P<end>[{{;]))
     | (?P<declaration>{_LINKAGE}\.(?:reg|global|const|shared|local|param)\b[^;]*);
     | (?P<eof>\Z) | (?P<junk>[^\n]+))""",
     re.X,
 )
 _DECLARATION = re.compile(
-    r"\s*(?P<qualifiers>(?:\.align\s+[1-9]\d*\s*|\.(?!align)\w+\b\s*)+)(?P<names>[^=]+)(?:=(?P<values>.*))?",
+    r"\s*(?P<qualifiers>(?:\.align\s+[1-9]\d{0,19}\b\s*|\.(?!align)\w+\b\s*)+)(?P<names>[^=]+)(?:=(?P<values>.*))?",
     re.S,
 )
-_NAME = re.compile(r"\s*([\w$%]+)\s*(?:<(\d+)>|((?:\[\d*\])*))\s*")
+_NAME = re.compile(r"\s*+([\w$%]++)\s*+(?:<(\d{1,20})>|((?:\[\d{0,20}\]){0,32}))\s*")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
 
 
@@ -186,8 +195,17 @@ def _function(match: re.Match[str], scope: Scope, line: int) -> Function:
     return Function(match["name"], match["kind"] == "entry", results, parameters, directives)
 
 
+def _blank(comment: re.Match[str]) -> str:
+    if comment[2] is not None:
+        raise PtxError("the PTX ends inside a comment")
+    return comment[1] or "\n" * comment[0].count("\n")
+
+
 def parse(ptx: str) -> Module:
-    text = _COMMENT.sub(lambda m: m[1] or "\n" * m[0].count("\n"), ptx.rstrip("\0"))
+    check_limit(len(ptx), MAX_TEXT, "characters")
+    text = _COMMENT.sub(_blank, ptx.rstrip("\0"))
+    for mark, what in (";", "statements"), (":\n", "labels"), ("}", "pairs of braces"):
+        check_limit(text.count(mark), MAX_STATEMENTS, what)
     module, scope = Module(), Scope()
     body: list[Statement] = []
     origin: tuple[SourceLine, ...] = ()
@@ -198,13 +216,15 @@ def parse(ptx: str) -> Module:
         line += text.count("\n", position, match.start(kind))
         position = match.start(kind)
         inside = scope.parent is not None
+        if kind in ("instruction", "loc"):
+            check_limit(match.end() - position, MAX_STATEMENT_TEXT, "characters in an instruction")
         if kind == "instruction" and inside:
             operands = [operand.strip() for operand in _OPERAND.findall(match["operands"])]
             body.append(Statement(match["opcode"], operands, match["guard"] or "", scope, line, origin))
         elif kind == "loc" and len(numbers := [int(n) for n in re.findall(r"\s(\d+)", match[kind])]) >= 3:
             here, caller = tuple(numbers[:3]), tuple(numbers[3:])
             callers = origins.get(caller, ((caller[0], caller[1]),)) if len(caller) == 3 else ()
-            origin = origins[here] = ((here[0], here[1]), *callers)
+            origin = origins[here] = ((here[0], here[1]), *callers[-MAX_NESTING:])
         elif kind == "label" and inside:
             scope.labels.add(match[kind])
             body.append(Statement(match[kind], [], "", scope, line, origin, is_label=True))
@@ -213,6 +233,7 @@ def parse(ptx: str) -> Module:
         elif kind == "declaration":
             _declare(match[kind], scope, line)
         elif kind == "open" and inside:
+            check_limit(len(scope.outward()), MAX_NESTING, "levels of braces")
             scope = Scope(scope)
         elif kind == "close" and scope.parent is not None:
             scope = scope.parent

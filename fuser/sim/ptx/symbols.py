@@ -6,6 +6,14 @@ import numpy as np
 
 from ..geometry import SPECIAL_REGISTERS
 from ..isa.rules import Unsupported
+from ..limits import (
+    MAX_ALIGNMENT,
+    MAX_CONSTANT_BYTES,
+    MAX_LOCAL_BYTES,
+    MAX_PARAMETER_BYTES,
+    MAX_VARIABLE_BYTES,
+    check_limit,
+)
 from ..memory.onchip import SHARED_START
 from ..values import DTYPES, UNSIGNED, Array, constant, round_up
 from .parse import Function, Scope, Variable, literal_bits
@@ -40,6 +48,7 @@ class Symbols:
         self.global_slots: dict[Variable, int] = {}
         self.constant_bank = b""
         self.shared_end, self.local_end = SHARED_START, 0
+        self._global_bytes = self._parameter_bytes = 0
         self._literals: dict[tuple[str, np.dtype], int] = {}
         self._offsets: dict[Variable, int] = {}  # in shared memory or in the constant bank
         self._dynamic_slot, self._dynamic_alignment = self._new_slot(UNSIGNED[8]), 16
@@ -84,8 +93,11 @@ class Symbols:
         variable = scope.variable(text)
         if variable is None:
             raise Unsupported(f"{text} is not declared, or is a special register that isn't simulated")
+        check_limit(variable.alignment, MAX_ALIGNMENT, "bytes of alignment")
         if variable.space == "global":
             if variable not in self.global_slots:
+                self._global_bytes += variable.size + variable.alignment - 1
+                check_limit(self._global_bytes, MAX_VARIABLE_BYTES, "bytes of .global variables")
                 self.global_slots[variable] = self._new_slot(UNSIGNED[8])
             return self.global_slots[variable]
         if variable.space == "shared" and variable.size == 0:
@@ -95,7 +107,16 @@ class Symbols:
 
     def place_constant(self, variable: Variable) -> int:
         offset = self._offsets[variable] = round_up(len(self.constant_bank), variable.alignment)
-        self.constant_bank = self.constant_bank.ljust(offset, b"\0") + variable.initial_bytes()
+        end = offset + variable.size
+        if variable.space == "const":  # these follow the parameters
+            used = end - round_up(self._parameter_bytes, variable.alignment)
+            check_limit(used, MAX_CONSTANT_BYTES, "bytes of .const variables")
+        else:
+            self._parameter_bytes = end
+            check_limit(end, MAX_PARAMETER_BYTES, "bytes of parameters")
+        self.constant_bank = (self.constant_bank.ljust(offset, b"\0") + variable.initial_bytes()).ljust(
+            end, b"\0"
+        )
         return offset
 
     def offset(self, variable: Variable, frame: Frame) -> int:
@@ -111,6 +132,7 @@ class Symbols:
         if variable not in frame.offsets:
             frame.offsets[variable] = round_up(self.local_end, variable.alignment)
             self.local_end = frame.offsets[variable] + variable.size
+            check_limit(self.local_end, MAX_LOCAL_BYTES, "bytes of local memory for a thread")
         return frame.offsets[variable]
 
     def place_dynamic_shared(self) -> int:
