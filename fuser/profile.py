@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+
+from fuser.forks import new_lock
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Profile:
 
 # The open profiles of all threads, because autograd runs backward passes on threads of its own.
 active: list[Profile] = []
-_counting = threading.Lock()
+_counting = new_lock()
 
 
 @contextmanager

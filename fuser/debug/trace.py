@@ -18,6 +18,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from fuser.forks import new_lock
 from fuser.options import read_variable
 
 _RUN_VARIABLE = "_FUSER_TRACE_RUN"  # how a process tells its children which run they belong to
@@ -63,7 +64,7 @@ class _TraceFile:
             self._lock("LOCK_SH", _ALIVE)
 
     def enter_process(self) -> None:
-        self.thread_lock = threading.Lock()
+        self.thread_lock = new_lock()
         self.thread = threading.local()  # has `named` once this thread's name is in the file
 
     def append(self, event: dict[str, Any]) -> None:

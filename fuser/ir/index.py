@@ -9,18 +9,19 @@ from __future__ import annotations
 
 import math
 import operator
-import threading
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from fuser.forks import new_lock
+
 T = TypeVar("T")
 Bound = int | float  # a float only for infinity
 
 _interned: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
-_interning = threading.RLock()
+_interning = new_lock()
 _memoized = lru_cache(maxsize=8192)
 
 

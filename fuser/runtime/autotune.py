@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,6 +15,7 @@ from fuser.cpu import host_cpu
 from fuser.debug.dump import dump
 from fuser.debug.trace import scope
 from fuser.errors import ScheduleError
+from fuser.forks import new_lock
 from fuser.gpu import VECTOR_BYTES
 from fuser.ir.fusion import Load
 from fuser.options import Options
@@ -26,7 +26,7 @@ from fuser.runtime.target import Launch
 from fuser.runtime.timing import median_seconds
 
 MIN_GAIN = 0.97  # a smaller difference is noise, and the scheduler's own choice stays
-_timing = threading.Lock()
+_timing = new_lock()
 
 
 def prepare(default: SizedVariant, device: torch.device, options: Options) -> Launch:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
-import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from fuser.debug import trace
 from fuser.debug.dump import dump
 from fuser.debug.sass import disassemble
 from fuser.errors import CompileError, CudaError, OptionError
+from fuser.forks import new_lock
 from fuser.options import Options
 from fuser.profile import record_binary
 from fuser.runtime import nvrtc
@@ -25,7 +25,7 @@ from fuser.runtime.target import Binary, Source
 
 MEMORY_CACHE_KERNELS = 512
 _memory: OrderedDict[str, Binary] = OrderedDict()
-_memory_lock = threading.Lock()
+_memory_lock = new_lock()
 
 
 class Compiler(Protocol):
@@ -46,7 +46,8 @@ def clear_memory_cache() -> None:
 def compile_sources(sources: Sequence[Source], capability: int, options: Options) -> list[Binary | Exception]:
     """`Target.compile` for any GPU. Without a usable NVRTC this raises CudaError."""
     trace.follow_environment()
-    return obtain_binaries(sources, _Nvrtc(capability, options), options) if sources else []
+    with new_lock():  # NVRTC has locks of its own, which a forked child must not inherit
+        return obtain_binaries(sources, _Nvrtc(capability, options), options) if sources else []
 
 
 def obtain_binaries(

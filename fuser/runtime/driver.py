@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from fuser.errors import CudaError
+from fuser.forks import new_lock
 from fuser.gpu import Gpu
 from fuser.runtime.target import Binary
 
@@ -100,7 +100,7 @@ class Device:
         )
         # Never unloaded: a captured CUDA graph may launch a kernel long after Python has dropped it.
         self._functions: dict[tuple[str, bytes], Function] = {}
-        self._loading = threading.Lock()
+        self._loading = new_lock()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

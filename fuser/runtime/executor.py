@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -12,6 +11,7 @@ from fuser.debug.dump import dump
 from fuser.debug.graphviz import graphviz
 from fuser.debug.trace import scope
 from fuser.errors import CudaError, ScheduleError
+from fuser.forks import new_lock
 from fuser.gpu import VECTOR_BYTES
 from fuser.ir.program import Call, Program, Segment, Sizes, Slot
 from fuser.options import Options
@@ -44,7 +44,7 @@ class Executor:
             self.program = segment(program, lambda device, summary: generators(device).refusal(summary))
         self.options = options
         self._plans: dict[tuple, tuple] = {}
-        self._planning = threading.Lock()
+        self._planning = new_lock()
         self.script = Script(self.program, self._plans, self._plan)
         self.run = self.script.run
         shared: dict[tuple, KernelCache] = {}

@@ -16,13 +16,15 @@ from llvmlite import binding
 from fuser.cpu import Cpu
 from fuser.debug.dump import dump
 from fuser.errors import CompileError
+from fuser.forks import awaited
 from fuser.options import Options
 from fuser.runtime.target import Binary, Source
 
 # LLVM would otherwise halve the vectors on some CPUs that have AVX-512.
 _WIDE_VECTORS = "-prefer-256-bit"
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
-_lock = threading.Lock()  # a target machine serves one thread at a time
+_lock = awaited(threading.Lock())  # a target machine serves one thread at a time
+awaited(binding.ffi.lib._lock._lock)  # llvmlite's own, which finalizers and Numba take too
 _entries: WeakKeyDictionary[Binary, Callable[[bytes], int]] = WeakKeyDictionary()
 _libraries = itertools.count()
 
