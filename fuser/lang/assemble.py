@@ -7,15 +7,56 @@ from collections.abc import Sequence
 from fuser.errors import ScheduleError
 from fuser.ir.dag import in_order
 from fuser.ir.fusion import Argument, Fusion, Load, Store, Value
-from fuser.ir.graph import Input, Reduce, Relayout, Scan, Scatter, Tensor
+from fuser.ir.graph import Full, Input, Reduce, Relayout, Scan, Scatter, Tensor
 from fuser.ir.index import ONE, Axis, Variable, axis
-from fuser.ir.instantiate import Instantiator, span_of
+from fuser.ir.instantiate import Boundary, Instantiator, span_of
 from fuser.ir.layout import Indices, dense_strides, flatten
 from fuser.ir.mask import ALWAYS, Mask, all_of, between
 from fuser.lang.axis_classes import AxisClasses, Dimension
 from fuser.lang.definition import SIZE_PREFIX
+from fuser.lang.limits import MAX_ELEMENTS, MAX_OPERATIONS, MAX_RANK, check_indices, check_limit
 
 _LETTERS = "ijklpqrstuvw"
+_STACK_LEVELS = 50
+
+
+class _TooDeep(Exception):
+    """Holds the tensor, indices and mask of a value to make first."""
+
+
+class _BoundedInstantiator(Instantiator):
+    """Refuses a fusion as soon as it outgrows the limits, and takes little stack for a long chain."""
+
+    def __init__(self, boundary: Boundary) -> None:
+        super().__init__(boundary)
+        self._level = self._operations = 0
+
+    def value(self, tensor: Tensor, indices: Indices, mask: Mask = ALWAYS) -> Value:
+        if (tensor, indices, mask) in self.instances:
+            return self.instances[tensor, indices, mask]
+        if self._level == _STACK_LEVELS:
+            raise _TooDeep(tensor, indices, mask)
+        check_indices(indices)
+        self._level += 1
+        try:
+            value = super().value(tensor, indices, mask)
+        finally:
+            self._level -= 1
+        self._operations += not isinstance(tensor, Full)
+        check_limit(
+            self._operations, MAX_OPERATIONS, "operations, each counted once for each map that reads it"
+        )
+        return value
+
+    def output(self, tensor: Tensor, indices: Indices) -> Value:
+        pending: list[tuple] = [(tensor, indices)]
+        while pending:
+            try:
+                value = self.value(*pending[-1])
+                pending.pop()
+            except _TooDeep as deeper:
+                pending.append(deeper.args)
+        return value
 
 
 class Assembly:
@@ -29,7 +70,7 @@ class Assembly:
         self._axes: dict[Dimension, list[Axis]] = {}
         self._all_axes: list[Axis] = []
         self.arguments = {x: _argument(f"in{k}", x, False) for k, x in enumerate(self.inputs)}
-        self.make = Instantiator(self._boundary)
+        self.make = _BoundedInstantiator(self._boundary)
         stores = tuple(self._store(_argument(f"out{k}", x, True), x) for k, x in enumerate(self.outputs))
         used = {value.argument for value in in_order(list[Value](stores)) if isinstance(value, Load)}
         self.read = [x for x in self.inputs if self.arguments[x] in used]
@@ -56,7 +97,7 @@ class Assembly:
             self._axis(tensor, dim, taken).expr if extent != ONE else extent - 1
             for dim, extent in enumerate(tensor.shape)
         )
-        value = self.make.value(tensor, indices)
+        value = self.make.output(tensor, indices)
         return Store(tensor.dtype, (value,), argument, flatten(indices, tensor.shape), ALWAYS, ())
 
     def _boundary(self, tensor: Tensor, indices: Indices, mask: Mask) -> Value | None:
@@ -94,7 +135,11 @@ def _argument(name: str, tensor: Tensor, fresh: bool) -> Argument:
 def _check(inputs: list[Tensor], outputs: list[Tensor], tensors: list[Tensor]) -> None:
     if not outputs or len(set(inputs)) < len(inputs) or not all(isinstance(x, Input) for x in inputs):
         raise ScheduleError("a fusion takes distinct tensors from lang.tensor as inputs, and some outputs")
+    operations = len(outputs) + sum(not isinstance(tensor, Full) for tensor in {*inputs, *tensors})
+    check_limit(operations, MAX_OPERATIONS, "operations, with its inputs and outputs")
     for tensor in tensors:
+        check_limit(tensor.rank, MAX_RANK, "dimensions in a tensor")
+        check_limit(tensor.numel.low, MAX_ELEMENTS, "elements in a tensor")
         if isinstance(tensor, Input) and tensor not in inputs:
             raise ScheduleError(f"the outputs depend on {tensor}, which is not among the inputs")
         if isinstance(tensor, Scatter) or tensor.numel.value == 0:

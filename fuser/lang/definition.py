@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fuser.capture.decompositions import decompositions
@@ -17,6 +19,7 @@ from fuser.ir.graph import Input, Tensor
 from fuser.ir.index import Expr, IntLike
 from fuser.ir.layout import as_indices, dense_strides
 from fuser.ir.program import Call, Write
+from fuser.lang.limits import MAX_ELEMENTS, MAX_OPERATIONS, MAX_RANK, check_limit
 
 SIZE_PREFIX = "size_"  # keeps a user's names apart from C++'s and the compiler's
 REDUCTIONS = ("sum", "prod", "min", "max", "argmin", "argmax", "any", "all", "welford")
@@ -33,7 +36,9 @@ def size(name: str, multiple_of: int = 1) -> Expr:
 
 def tensor(shape: Iterable[IntLike], dtype: torch.dtype = torch.float32) -> Tensor:
     """A contiguous input."""
-    extents = as_indices(shape)
+    extents = as_indices(islice(shape, MAX_RANK + 1))
+    check_limit(len(extents), MAX_RANK, "dimensions in a tensor")
+    check_limit(index.product(extents).low, MAX_ELEMENTS, "elements in a tensor")
     if dtype not in ops.DTYPES or any(extent.low < 1 for extent in extents):
         raise ScheduleError(f"an input needs positive extents and a real dtype: got {list(extents)}, {dtype}")
     return Input(extents, dtype, (), dense_strides(extents))
@@ -66,13 +71,27 @@ def scan(kind: str, source: Tensor, dim: int) -> Tensor:
     return graph.scan(kind, source, dim)
 
 
+class _Counted(TorchFunctionMode):
+    """Stops the tracing of a function that is already too long."""
+
+    operations = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.operations += isinstance(result, torch.Tensor) and all(result is not arg for arg in args)
+        check_limit(self.operations, MAX_OPERATIONS, "operations")
+        return result
+
+
 def capture(
     function: Callable[..., Any], *examples: torch.Tensor, dynamic: bool = False
 ) -> tuple[list, list]:
     """The inputs and outputs of a function of tensors, as a fusion. With `dynamic`, its sizes may vary."""
 
     def flat(*args: torch.Tensor) -> list[torch.Tensor]:
-        return [result.clone() for result in tree_leaves(function(*args))]  # a view has to be written too
+        with _Counted():
+            results = function(*args)
+        return [result.clone() for result in tree_leaves(results)]  # a view has to be written too
 
     contiguous = [torch.empty(example.shape, dtype=example.dtype) for example in examples]
     mode: Any = "symbolic" if dynamic else "fake"

@@ -8,18 +8,21 @@ from typing import Any
 import torch
 
 from fuser.errors import ScheduleError
+from fuser.forks import new_lock
 from fuser.ir.index import Expr, Variable
 from fuser.ir.layout import dense_strides
 from fuser.ir.program import Sizes
 from fuser.lang.assemble import Assembly
 from fuser.lang.definition import SIZE_PREFIX
+from fuser.lang.limits import check_schedule, iterations
+from fuser.lang.operands import in_memory, without_derivative
 from fuser.options import Options
 from fuser.runtime.cuda_target import CudaTarget
 from fuser.runtime.executor import MAX_PLANS
 from fuser.runtime.generator import CudaGenerator
 from fuser.runtime.kernel_cache import SizedVariant, Variant, compile_variants
 from fuser.runtime.sim_target import SimTarget
-from fuser.runtime.specialize import Specializer
+from fuser.runtime.specialize import MAX_NARROW_INDEX, Specializer
 from fuser.runtime.target import Launch
 from fuser.runtime.tensors import conform
 from fuser.schedule.schedule import Schedule
@@ -28,7 +31,7 @@ NAME = "hand-written"
 
 
 class Kernel:
-    """Call it with the inputs, and with a keyword for each size that no shape gives. It has no gradient."""
+    """Call it with the inputs, and a keyword for each size that no shape gives. It has no derivative."""
 
     def __init__(self, assembly: Assembly, schedule: Schedule, options: Options) -> None:
         self._assembly, self._schedule, self._options = assembly, schedule, options
@@ -39,12 +42,16 @@ class Kernel:
         extents += [extent for tensor in (*assembly.inputs, *assembly.outputs) for extent in tensor.shape]
         variables = {*self._specializer.sizes, *(v for extent in extents for v in extent.variables)}
         self.sizes = {v.name.removeprefix(SIZE_PREFIX): v for v in sorted(variables, key=lambda v: v.rank)}
+        check_schedule(schedule)
+        if not variables:
+            iterations(schedule, {})
         self.source = "\n".join(g.source.text for g in self._variant(None, torch.int32).generated)
 
     def _generate(self, gpu_index: int | None, index_dtype: torch.dtype) -> Variant:
         options = self._options
         target = SimTarget(options) if gpu_index is None else CudaTarget(gpu_index, options)
-        return Variant.of(self._schedule, NAME, index_dtype, CudaGenerator(target, options))
+        with new_lock():
+            return Variant.of(self._schedule, NAME, index_dtype, CudaGenerator(target, options))
 
     def _prepare(self, device: torch.device, values: tuple[tuple[Variable, int], ...]) -> Launch:
         if device.type != "cuda" and (device.type, self._options.target) != ("cpu", "sim"):
@@ -53,7 +60,9 @@ class Kernel:
             )
         sizes = dict(values)
         gpu_index = device.index if device.type == "cuda" else None
-        sized = SizedVariant(self._variant(gpu_index, self._specializer.index_dtype(sizes)), sizes)
+        overshoots = iterations(self._schedule, sizes) > MAX_NARROW_INDEX
+        index_dtype = torch.int64 if overshoots else self._specializer.index_dtype(sizes)
+        sized = SizedVariant(self._variant(gpu_index, index_dtype), sizes)
         sized.specs()  # limits are checked before anything is compiled
         compile_variants([sized.variant])
         if sized.variant.error:
@@ -68,19 +77,25 @@ class Kernel:
 
         device = tensors[0].device if tensors else torch.get_default_device()
         launch = self._launch(device, tuple(sizes.items()))
-        inputs = [
-            conform(tensor.detach(), numbers(declared.shape), numbers(dense_strides(declared.shape)), True)
-            for tensor, declared in zip(tensors, assembly.inputs)
-            if declared in assembly.read
-        ]
-        outputs = [torch.empty(numbers(x.shape), dtype=x.dtype, device=device) for x in assembly.outputs]
-        launch(*inputs, *outputs)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+        def run(*read: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            inputs = [
+                conform(in_memory(tensor), numbers(x.shape), numbers(dense_strides(x.shape)), True)
+                for tensor, x in zip(read, assembly.read)
+            ]
+            outputs = [torch.empty(numbers(x.shape), dtype=x.dtype, device=device) for x in assembly.outputs]
+            launch(*inputs, *outputs)
+            return tuple(outputs)
+
+        outputs = without_derivative(run, [t for t, x in zip(tensors, assembly.inputs) if x in assembly.read])
+        return outputs[0] if len(outputs) == 1 else outputs
 
     def _bind(self, tensors: tuple[torch.Tensor, ...], keywords: dict[str, int]) -> Sizes:
         declared = self._assembly.inputs
         if len(tensors) != len(declared) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
             raise TypeError(f"the kernel takes {len(declared)} tensors: {declared}")
+        if any(tensor.is_nested for tensor in tensors):
+            raise ValueError("the kernel takes no nested tensors")
         if unknown := keywords.keys() - self.sizes.keys():
             raise TypeError(f"the kernel has no size {sorted(unknown)}: it has {list(self.sizes)}")
         sizes = {self.sizes[name]: value for name, value in keywords.items()}

@@ -11,6 +11,7 @@ from fuser.ir.graph import Tensor
 from fuser.ir.index import Expr
 from fuser.lang.assemble import Assembly
 from fuser.lang.kernel import Kernel
+from fuser.lang.limits import MAX_OPERATIONS, check_limit
 from fuser.options import resolve_options
 from fuser.schedule import schedule
 from fuser.schedule.stage import Stage, Use
@@ -27,6 +28,10 @@ class Schedule(schedule.Schedule):
         twin = copy.copy(self)
         schedule.Schedule.__init__(twin, self.assembly.fusion)
         return twin
+
+    def _place(self, stage: Stage, after: Stage, before: Stage | None) -> None:
+        check_limit(len(self.flow.stages) + 1, 2 * MAX_OPERATIONS, "stages")
+        super()._place(stage, after, before)
 
     def __getitem__(self, key: Tensor | str) -> Stage:
         """The stage that computes a tensor, or loads it if it is an input. A name, or its stem, works too."""

@@ -13,6 +13,9 @@ from fuser.errors import ScheduleError
 from fuser.ir.index import Axis, Expr, axis, ceil_div, recombine
 from fuser.ir.mask import Mask, below, between
 
+MAX_LINEAGE = 64
+MAX_EXTENT = 1 << 60
+
 
 @dataclass(frozen=True)
 class Transform:
@@ -81,6 +84,10 @@ class Derivations:
             raise ScheduleError(f"a split of {sources[0]} takes two names, and got {list(names)}")
         key = (sources, extents, amount)
         if key not in self._transforms:
+            if len(frozenset().union(*map(self.lineage, sources))) > MAX_LINEAGE:
+                raise ScheduleError(f"an axis is limited to {MAX_LINEAGE} others that it is made from")
+            if any(extent.low > MAX_EXTENT for extent in extents):
+                raise ScheduleError(f"an axis made from {sources[0]} is limited to {MAX_EXTENT:,} iterations")
             results = tuple(self._new_axis(name, extent) for name, extent in zip(names, extents))
             self._transforms[key] = transform = Transform(sources, results, amount)
             self._made_by.update(dict.fromkeys(results, transform))

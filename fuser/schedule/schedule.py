@@ -21,6 +21,7 @@ R = TypeVar("R")
 S = TypeVar("S", bound="Schedule")
 
 MAX_UNROLL = 1024
+MAX_SLOTS = 256
 
 
 def _frozen(value: Any) -> Any:
@@ -348,6 +349,8 @@ class Schedule:
             raise ScheduleError(
                 f"a pipeline needs a plain load into shared memory and at least 2 slots, unlike {stage}"
             )
+        if slots > MAX_SLOTS:
+            raise ScheduleError(f"the pipeline of {stage} is limited to {MAX_SLOTS} slots")
         stage.slots, stage.in_bulk = slots, bulk
 
     @primitive
