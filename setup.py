@@ -18,7 +18,7 @@ setup(
         "torch>=2.11",
         "numpy",
         "networkx",
-        "llvmlite>=0.50",
+        "llvmlite>=0.45",  # the first whose LLVM reads opaque pointers; Numba pins it
         "cuda-bindings>=12.9.4,<14",
         "nvidia-cuda-nvrtc",
     ],

@@ -1,9 +1,11 @@
-"""The OpenMP runtime that torch has loaded. A second pool's threads would fight it for the cores."""
+"""The OpenMP runtime that torch is bound to. A second pool's threads would fight it for the cores."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +14,10 @@ import torch
 
 @dataclass
 class Pool:
-    """The addresses of `GOMP_parallel` and `omp_get_thread_num`. Kernels are serial unless it is usable."""
+    """The addresses of `GOMP_parallel` and `omp_get_thread_num`. Kernels are serial unless it is usable.
+
+    GNU's, Intel's and LLVM's runtimes all have these two.
+    """
 
     parallel: int = 0
     thread_number: int = 0
@@ -20,18 +25,30 @@ class Pool:
 
 
 def find_pool() -> Pool:
-    """A look-up in torch's library also searches those that it was linked with."""
-    for path in Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"):
-        try:
-            library = ctypes.CDLL(str(path))
+    """Looks where the loader looks for torch's symbols, in the same order.
+
+    An ELF loader starts with the whole process, where a preloaded runtime comes first. macOS binds a symbol
+    to the library that it was linked with. A look-up in torch's library also searches those.
+    """
+    linked = [str(path) for path in Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")]
+    for path in linked if sys.platform in ("darwin", "win32") else [None, *linked]:
+        with suppress(OSError, AttributeError):
+            library = ctypes.CDLL(path)
             functions = (library.GOMP_parallel, library.omp_get_thread_num)
-        except (OSError, AttributeError):
-            continue
-        parallel, thread_number = (
-            ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions
-        )
-        return Pool(parallel, thread_number, torch.backends.openmp.is_available())
+            if _is_torchs(library):
+                parallel, thread_number = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions)
+                return Pool(parallel, thread_number, is_usable=True)
     return Pool()
+
+
+def _is_torchs(runtime: ctypes.CDLL) -> bool:
+    """Whether torch sees a change of this runtime's thread count, which is the calling thread's own."""
+    torchs, own = torch.get_num_threads(), runtime.omp_get_max_threads()
+    other = 2 if torchs == 1 else 1
+    runtime.omp_set_num_threads(other)
+    follows = torch.get_num_threads() == other
+    runtime.omp_set_num_threads(own)
+    return follows
 
 
 pool = find_pool()

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +23,8 @@ from fuser.runtime.openmp import pool
 from tests.cpu.native import HOST, check, compiled, threads
 from tests.cpu.test_kernels import CASES
 from tests.support import assert_matches
+
+BUNDLED_OPENMP = Path(torch.__file__).with_name("lib") / "libgomp.so.1"
 
 
 @pytest.fixture
@@ -74,6 +77,28 @@ def load(batch):
 assert launches == 2 and torch.equal(whole, want) and torch.allclose(part, want[:200])
 """
     subprocess.run([sys.executable, "-c", script], check=True, env={**os.environ, "PATH": ""})
+
+
+@pytest.mark.skipif(not BUNDLED_OPENMP.exists(), reason="this torch brings no libgomp")
+def test_a_preloaded_openmp_is_used_and_nothing_of_cuda_or_linux_is_needed(tmp_path):
+    other = tmp_path / "libother.so"  # under another soname, so that torch's own is loaded beside it
+    other.write_bytes(BUNDLED_OPENMP.read_bytes().replace(b"libgomp.so.1\0", b"libgomq.so.1\0"))
+    script = """
+import mmap, os, sys, torch, torch._dynamo
+del os.sched_getaffinity, mmap.MADV_HUGEPAGE
+sys.modules["cuda"] = sys.modules["cuda.bindings"] = None
+import fuser
+from fuser.runtime.openmp import pool
+torch.set_num_threads(3)
+x = torch.randn(3000, 3000)
+want = x.sin() * 2
+before = len(os.listdir("/proc/self/task"))
+with fuser.profile() as seen:
+    got = torch.compile(lambda x: x.sin() * 2, backend="fuser", options={"target": "auto"})(x)
+assert seen.launches and pool.is_usable and torch.allclose(got, want, atol=1e-6)
+assert len(os.listdir("/proc/self/task")) < before + 2, "a second pool started"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env={**os.environ, "LD_PRELOAD": str(other)})
 
 
 @pytest.mark.parametrize("bad", [50, -51, 1 << 40])
@@ -145,10 +170,13 @@ def test_explain_and_dumps_show_either_target(capfd):
 
 
 @pytest.mark.parametrize("name", ["transposed load", "kept rows", "columns"])
-def test_kernels_compile_for_neon(name):
+@pytest.mark.parametrize(
+    "system", [("aarch64-unknown-linux-gnu", "neoverse-n1"), ("arm64-apple-darwin", "apple-m1")]
+)
+def test_kernels_compile_for_neon(name, system):
     fn, shapes, _ = CASES[name]
     options = resolve_options({"target": "auto"})
-    generator = CpuGenerator(options, Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"}), 8))
+    generator = CpuGenerator(options, Cpu(*system, frozenset({"neon"}), 8))
     [(phase, module)] = graphs_of(fn, [torch.empty(shape) for shape in shapes], False, False)
     executor = CompiledGraph(module, phase, lambda device: generator, options).executor
     [sized] = executor.variants(executor.program.hints, {})
