@@ -48,11 +48,12 @@ test-cpu: $(STAMP)
 		tests/properties/test_relayout_chains.py tests/training/test_models.py
 	$(ON_CPU) tools.opinfo --target auto
 
-# The oldest torch, the CUDA 12 compiler and bindings, and the newest torch.
+# The oldest torch, one between on a newer Python, and the newest.
+NEW_PYTHON ?= python3.14
 test-versions:
 	$(MAKE) test VENV=$(VERSIONS)/torch2.11 PINS=torch==2.11.0
-	$(MAKE) test VENV=$(VERSIONS)/torch2.13 PINS=torch==2.13.0 EXTRAS=cu12
-	$(MAKE) test VENV=$(VERSIONS)/torch2.14 PINS=torch==2.14.1
+	$(MAKE) test VENV=$(VERSIONS)/torch2.13 PINS=torch==2.13.0 PYTHON=$(NEW_PYTHON)
+	$(MAKE) test VENV=$(VERSIONS)/torch2.16 PINS=torch==2.16.0
 
 $(STAMP):
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)

@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 readme = Path(__file__).with_name("README.md")
+HAS_CUDA = 'sys_platform != "darwin"'  # NVIDIA makes no wheels for macOS
 
 setup(
     name="fuser-jit",  # "fuser" on PyPI is someone else's
@@ -18,23 +19,25 @@ setup(
         "torch>=2.11",
         "numpy",
         "networkx",
+        "sympy",
         "llvmlite>=0.45",  # the first whose LLVM reads opaque pointers; Numba pins it
-        "cuda-bindings>=12.9.4,<14",
-        "nvidia-cuda-nvrtc",
+        f"cuda-bindings>=12.9.4; {HAS_CUDA}",
+        f"nvidia-cuda-nvrtc; {HAS_CUDA}",
     ],
     extras_require={
         # Not a plain dependency: a CUDA 13 torch would load this NVRTC in place of its own.
-        "cu12": ["nvidia-cuda-nvrtc-cu12", "cuda-python>=12.9.4,<13"],
+        "cu12": [f"nvidia-cuda-nvrtc-cu12; {HAS_CUDA}", f"cuda-python>=12.9.4,<13; {HAS_CUDA}"],
         "dev": [
             "build",
             "expecttest",  # for OpInfo
             "matplotlib",
             "mypy~=2.5.0",  # the linters are pinned, so that a new rule never fails an old commit
-            "nvidia-cuda-cuobjdump",
-            "nvidia-cuda-nvdisasm",
+            f"nvidia-cuda-cuobjdump; {HAS_CUDA}",
+            f"nvidia-cuda-nvdisasm; {HAS_CUDA}",
             "pytest",
             "pytest-xdist",
             "ruff~=0.17.0",
+            "torch>=2.11,<2.17",  # the tested versions
             "transformers",
             "types-networkx",
         ],

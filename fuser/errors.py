@@ -23,3 +23,8 @@ class CompileError(FuserError):
 
 class CudaError(FuserError):
     """NVRTC or the CUDA driver is missing, unsuitable, or refused a call."""
+
+
+def summary(error: Exception) -> str:
+    """Its type and first lines, for a warning."""
+    return " ".join([f"{type(error).__name__}:", *str(error).splitlines()[:2]])

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from fuser.backend import CompiledGraph, generators_for
 from fuser.capture.rehearsal import graphs_of
 from fuser.debug.steps import KernelReport, Step, steps_of
 from fuser.gpu import Gpu
 from fuser.options import resolve_options
+from fuser.pipeline import CompiledGraph, generators_for
 from fuser.report import Report
 from fuser.runtime.executor import SegmentsFailed
 from fuser.runtime.kernel_cache import SizedVariant

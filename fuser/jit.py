@@ -9,11 +9,10 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from fuser.backend import compile_graph
-from fuser.capture.dynamo import JitBackend
-from fuser.capture.entry import short_way_in
+from fuser.capture.torch_compat.frames import JitBackend, compile_with_all_guards
 from fuser.errors import OptionError
 from fuser.options import resolve_options
+from fuser.pipeline import compile_graph
 
 T = TypeVar("T")
 
@@ -50,7 +49,7 @@ def jit(function: Any = None, /, **options: Any) -> Any:
         return type(function)(jit(function.__func__, **options))
     if inspect.isclass(function) or not callable(function):
         raise TypeError(f"fuser.jit takes a function, a method or an instance of a module, not {function!r}")
-    return short_way_in(torch.compile(function, backend=backend))
+    return compile_with_all_guards(function, backend)
 
 
 def _backend(options: dict[str, Any]) -> JitBackend:

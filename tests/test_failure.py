@@ -142,7 +142,7 @@ def test_a_reproducer_that_cant_be_written_doesnt_stop_the_program(tmp_path, mon
     def refuse(*args, **kwargs):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr("fuser.backend.write_reproducer", refuse)
+    monkeypatch.setattr("fuser.pipeline.write_reproducer", refuse)
     with pytest.warns(match="No reproducer could be written: the disk is full"):
         assert_matches(torch.compile(torch.exp, backend="fuser", options=options)(x), x.exp())
 
@@ -169,3 +169,31 @@ def test_the_reproducer_of_a_cuda_kernel_needs_no_gpu(tmp_path):
     assert "'target': 'sim'" in path.read_text() and 'torch.device("cpu")' in path.read_text()
     with pytest.raises(fuser.CompileError):
         runpy.run_path(str(path))
+
+
+def fail(*args, **kwargs):
+    raise ValueError("a bug")
+
+
+@pytest.mark.filterwarnings("ignore:fuser couldn't compile")
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "fuser.capture.aot.partition",
+        "fuser.capture.decompositions.table._laid_out",
+        "fuser.capture.lowerings.pointwise.apply",
+        "fuser.segment.segmenter._Segmenter._batch_unrelated",
+    ],
+)
+def test_a_bug_before_any_kernel_exists_falls_back_only_if_that_is_on(stage, monkeypatch):
+    def fn(x):
+        return x.exp().softmax(0).sin()
+
+    monkeypatch.setattr(stage, fail)
+    x = torch.randn(10, requires_grad=True)
+    with fuser.profile() as seen:
+        y = fuser.jit(fn, fallback=True)(x)
+    assert_matches((y, torch.autograd.grad(y, x, x)), (fn(x), torch.autograd.grad(fn(x), x, x)))
+    assert seen.fallbacks
+    with pytest.raises(Exception, match="a bug"):
+        fuser.jit(fn)(x)

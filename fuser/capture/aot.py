@@ -1,102 +1,112 @@
-"""AOTAutograd: from Dynamo's graph to functional ATen graphs for the forward and backward passes."""
+"""From Dynamo's graph to functional ATen graphs for the forward and backward passes, by AOTAutograd."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
 
+from fuser.capture.call_guards import Overlaps, guard_backward, guard_forward, in_eager
 from fuser.capture.decompositions import decompositions
+from fuser.capture.interpolation import correct_scale_factors
 from fuser.capture.partition import partition
 from fuser.capture.randomness import draw_seeds
+from fuser.capture.torch_compat import autograd
+from fuser.capture.torch_compat.tracing import RESTARTS
 from fuser.capture.translate import DETERMINISTIC
-from fuser.capture.unguarded import Overlaps, guarded
+from fuser.errors import FallbackError, FuserError, summary
 
-# Takes a graph and its phase. What it returns is called with one list of arguments, which it may empty.
-GraphCompiler = Callable[[fx.GraphModule, str], Callable[[list], Any]]
+# Is called with one list of arguments, which it may empty.
+Boxed = Callable[[list], Any]
+GraphCompiler = Callable[[fx.GraphModule, str], Boxed]  # takes a graph and its phase
+# The backward graph is compiled when it first runs, but this sees it as soon as it exists.
+OnBackward = Callable[[fx.GraphModule], object]
+# These are for the user or for Dynamo, and no reason to run in eager.
+PASSED_ON: tuple[type[Exception], ...] = (FuserError, *RESTARTS)
+
+
+class Traced(NamedTuple):
+    run: Boxed
+    written: set[int]  # the positions of the inputs that it may update
 
 
 def compile_phases(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
     compiler: GraphCompiler,
-    on_backward: Callable[[fx.GraphModule], object] = lambda graph: None,
-    fallback: bool = True,
+    fallback: bool,
+    on_backward: OnBackward = lambda graph: None,
 ) -> Callable[..., Any]:
-    """The backward graph is compiled when it first runs, but `on_backward` sees it as soon as it exists."""
+    """A function like `module`. It leaves to eager the calls that its compiled graphs would get wrong."""
+
+    def guarded(graph: fx.GraphModule, phase: str) -> Boxed:
+        run = compiler(graph, phase)
+        return guard_backward(run, graph, fallback) if phase == "backward" else run
+
+    try:
+        run, written = trace_phases(module, example_inputs, guarded, on_backward)
+    except PASSED_ON:
+        raise
+    except Exception as error:
+        return leave_to_eager(module, error, fallback)
+    return guard_forward(
+        run, module, Overlaps(module, example_inputs, written) if written else None, fallback
+    )
+
+
+def leave_to_eager(run: Callable[..., Any], error: Exception, fallback: bool) -> Callable[..., Any]:
+    """For a graph that couldn't be compiled."""
+    reason = f"tracing it raised {summary(error)}"
+    if not fallback:
+        raise FallbackError(f"the graph would run in eager, and fallback is off: {reason}") from error
+    warnings.warn(f"fuser couldn't compile a graph, so it runs in eager: {reason}", stacklevel=2)
+    return lambda *args: in_eager(run, args, reason, fallback)
+
+
+def trace_phases(
+    module: fx.GraphModule, example_inputs: Sequence[Any], compiler: GraphCompiler, on_backward: OnBackward
+) -> Traced:
+    correct_scale_factors(module)
     deterministic = torch.are_deterministic_algorithms_enabled()
     wants_grad = any(isinstance(x, torch.Tensor) and x.requires_grad for x in example_inputs)
     training = wants_grad and torch.is_grad_enabled()
+    # AOTAutograd keeps the functions below for as long as the graph lives, so they mustn't keep the inputs.
+    held, written, self_sufficient = [*example_inputs], set[int](), list[Boxed]()
 
-    written: set[int] = set()
+    def compile_phase(graph: fx.GraphModule, phase: str) -> Boxed:
+        draw_seeds(graph)
+        graph.meta[DETERMINISTIC] = deterministic or torch.are_deterministic_algorithms_enabled()
+        return autograd.boxed(compiler(graph, phase))
 
-    def for_phase(phase: str) -> Callable[..., Any]:
-        def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list], Any]:
-            if phase == "forward":
-                written.update(_written_inputs(len(example_inputs)))
-            draw_seeds(graph)
-            graph.meta[DETERMINISTIC] = deterministic or torch.are_deterministic_algorithms_enabled()
-            compiled = compiler(graph, phase)
-            compiled._boxed_call = True  # type: ignore[attr-defined]
-            return compiled
+    def compile_forward(graph: fx.GraphModule, inputs: Any) -> Boxed:
+        autograd.decline_donations()
+        written.update(autograd.written_inputs(len(held)))
+        return compile_phase(graph, "forward")
 
-        return compile_graph
+    def compile_inference(graph: fx.GraphModule, inputs: Any) -> Boxed:
+        compiled = compile_forward(graph, inputs)
+        if not training and not autograd.needs_wrappers(module, held, graph):
+            self_sufficient.append(compiled)
+        return compiled
 
-    def split(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    def split(joint: fx.GraphModule, inputs: Any, **details: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         draw_seeds(joint)
-        forward, backward = partition(joint, inputs, **kwargs)
+        forward, backward = partition(joint, inputs, **details)
         backward.meta[DETERMINISTIC] = deterministic
         on_backward(backward)
         return forward, backward
 
-    self_sufficient: list[Callable[[list], Any]] = []
-
-    def for_inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list], Any]:
-        compiled = for_phase("forward")(graph, inputs)
-        if not training and not _needs_wrappers(module, example_inputs, graph):
-            self_sufficient.append(compiled)
-        return compiled
-
-    wrapped = aot_autograd(
-        fw_compiler=for_phase("forward"),
-        bw_compiler=for_phase("backward"),
-        inference_compiler=for_inference,
+    wrapped = autograd.trace(
+        module,
+        example_inputs,
+        fw_compiler=compile_forward,
+        bw_compiler=lambda graph, inputs: compile_phase(graph, "backward"),
+        inference_compiler=compile_inference,
         partition_fn=split,
         decompositions=decompositions(module, training=training),
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
-    run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
-    return guarded(run, module, Overlaps(example_inputs, written) if written else None, fallback)
-
-
-def _written_inputs(count: int) -> Iterable[int]:
-    context = TracingContext.try_get()
-    inputs = context.fw_metadata.input_info if context and context.fw_metadata else []
-    written = [position for position, facts in enumerate(inputs) if facts.mutates_data]
-    # Where AOTAutograd has merged inputs, its positions aren't the caller's.
-    return range(count) if written and len(inputs) != count else written
-
-
-def _needs_wrappers(module: fx.GraphModule, example_inputs: Sequence[Any], graph: fx.GraphModule) -> bool:
-    """Whether AOTAutograd has anything to do around a call of `graph`, the inference form of `module`."""
-    context = TracingContext.try_get()
-    if context is None or (facts := context.fw_metadata) is None:
-        return True
-    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-    return bool(
-        torch._C._is_any_autocast_enabled()
-        or facts.grad_enabled_mutation is not None
-        or any(type(x) not in (torch.Tensor, torch.nn.Parameter, torch.SymInt) for x in example_inputs)
-        or any(type(x) is not FakeTensor for x in results)
-        or module.graph.find_nodes(op="get_attr")
-        or len(graph.graph.find_nodes(op="placeholder")) != len(example_inputs)
-        or len(graph.graph.output_node().args[0]) != len(facts.output_info)  # type: ignore[arg-type]
-        or any(x.mutates_data or x.mutates_metadata or x.mutates_storage_metadata for x in facts.input_info)
-        or any(x.mutation_inductor_storage_resize for x in facts.input_info)
-        or any(x.output_type.name != "non_alias" or x.dynamic_dims for x in facts.output_info)
     )
+    held.clear()
+    return Traced(self_sufficient[0] if self_sufficient else lambda args: wrapped(*args), written)

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.cudagraphs import find_input_mutations, get_stack_traces
-from torch._guards import TracingContext
-from torch._inductor.cudagraph_trees import cudagraphify_impl, get_manager
-from torch._inductor.cudagraph_utils import get_placeholder_info
-from torch._inductor.utils import count_tangents, get_first_incompatible_cudagraph_node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
-from torch.utils._pytree import tree_leaves
 
-from fuser.capture.aot import GraphCompiler
+from fuser.capture.aot import Boxed, GraphCompiler
+from fuser.capture.torch_compat import graph_trees
+from fuser.capture.torch_compat.autograd import static_inputs
+from fuser.capture.torch_compat.names import shortcuts_are_on
+from fuser.capture.torch_compat.tracing import leaves
 from fuser.gpu import VECTOR_BYTES
-
-Boxed = Callable[[list], Any]
 
 
 class Replaying:
@@ -34,21 +29,22 @@ class Replaying:
 
     def __call__(self, graph: fx.GraphModule, phase: str) -> Boxed:
         run, is_backward = self.compiler(graph, phase), phase == "backward"
-        values = tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+        values = leaves([node.meta.get("val") for node in graph.graph.nodes])
         devices = {value.device for value in values if isinstance(value, torch.Tensor)}
         if all(device.type != "cuda" for device in devices) or (is_backward and self.device is None):
+            return run
+        if not shortcuts_are_on():
             return run
         if obstacle := _obstacle(graph, devices, values):
             warnings.warn(f"fuser runs a {phase} graph without a CUDA graph: {obstacle}", stacklevel=2)
             return self._outside_the_tree(run) if is_backward else run
         self.device = devices.pop().index
         if is_backward:  # saved tensors lie in the forward graph's pool, and so keep their addresses
-            return self._in_the_tree(run, graph, list(range(count_tangents(graph))), True)
-        metadata = TracingContext.get().fw_metadata
-        return self._in_the_tree(run, graph, list(metadata.static_input_indices if metadata else ()), False)
+            return self._in_the_tree(run, graph, list(range(graph_trees.count_saved(graph))), True)
+        return self._in_the_tree(run, graph, static_inputs(), False)
 
     def _in_the_tree(self, run: Boxed, graph: fx.GraphModule, static: list[int], is_backward: bool) -> Boxed:
-        mutated, replays = tuple(find_input_mutations(graph.graph)), dict[tuple, Boxed]()
+        mutated, replays = tuple(graph_trees.updated_inputs(graph.graph)), dict[tuple, Boxed]()
         # torch tells sizes apart by the integers among the inputs, but Dynamo may have left those out.
         examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         varying = [k for k, x in enumerate(examples) if isinstance(x, torch.Tensor) and has_free_symbols(x)]
@@ -56,9 +52,9 @@ class Replaying:
             "device_index": self.device,
             "is_backward": is_backward,
             "is_inference": not self.trains,
-            "stack_traces": get_stack_traces(graph),
+            "stack_traces": graph_trees.stack_traces(graph),
             "constants": tuple(v for v in (*vars(graph).values(), *graph.buffers()) if torch.is_tensor(v)),
-            "placeholders": tuple(get_placeholder_info(graph.graph)),
+            "placeholders": tuple(graph_trees.placeholders(graph.graph)),
             "mutated_input_idxs": mutated,
         }
 
@@ -69,7 +65,7 @@ class Replaying:
                 return run(args)
             key = tuple((args[k].shape, args[k].stride()) for k in varying)
             if key not in replays:
-                replays[key] = cudagraphify_impl(run, args, static, **details)
+                replays[key] = graph_trees.record(run, args, static, **details)
             return replays[key](args)
 
         return call
@@ -78,7 +74,7 @@ class Replaying:
         """The tree must learn that the backward pass has come, before it reuses the forward pass's memory."""
 
         def call(args: list) -> Any:
-            if manager := get_manager(self.device or 0, create_if_none_exists=False):
+            if manager := graph_trees.manager_of(self.device or 0, create_if_none_exists=False):
                 manager.set_to_running_backward()
             return run(args)
 
@@ -91,5 +87,5 @@ def _obstacle(graph: fx.GraphModule, devices: set[torch.device], values: list[An
     if any(isinstance(value, torch.SymFloat) for value in values):
         return "it takes a number that may change"
     tagged = (n for n in graph.graph.nodes if torch.Tag.cudagraph_unsafe in getattr(n.target, "tags", ()))
-    node = next(tagged, None) or get_first_incompatible_cudagraph_node(graph)
+    node = next(tagged, None) or graph_trees.first_uncapturable(graph)
     return f"{node.target} can't be captured" if node else None

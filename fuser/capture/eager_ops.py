@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuser.capture.torch_compat.operators import has_results, is_higher_order, is_operator, mutated_positions
+
 _LIBRARY = {
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "_addmm_activation"),
     *("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"),
@@ -31,7 +33,7 @@ _BOOKKEEPING = {
 
 
 def name_of(target: Any) -> str:
-    if isinstance(target, torch._ops.OpOverload):
+    if is_operator(target):
         return str(target.overloadpacket)
     return getattr(target, "__name__", str(target))
 
@@ -75,22 +77,19 @@ def does_no_work(target: Any) -> bool:
     )
 
 
+def is_random(target: Any) -> bool:
+    return is_operator(target) and torch.Tag.nondeterministic_seeded in target.tags
+
+
 def has_effect(target: Any) -> bool:
     """Such calls keep their order, so that all ranks meet their collectives, and a seed its draws, alike."""
+    if not is_operator(target):
+        return is_higher_order(target)
     namespace, name = _parts(target)
-    if not isinstance(target, torch._ops.OpOverload):
-        return isinstance(target, torch._ops.HigherOrderOperator)
-    is_random = torch.Tag.nondeterministic_seeded in target.tags
-    is_foreign = namespace not in ("aten", "prims", "fuser")
-    return (
-        target._schema.is_mutable
-        or is_random
-        or is_foreign
+    return bool(
+        mutated_positions(target)
+        or is_random(target)
+        or namespace not in ("aten", "prims", "fuser")
         or name.startswith(_CHECKS)
-        or not target._schema.returns
+        or not has_results(target)
     )
-
-
-def mutated_positions(target: Any) -> list[int]:
-    arguments = target._schema.arguments if isinstance(target, torch._ops.OpOverload) else []
-    return [k for k, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write]

@@ -7,20 +7,18 @@ doesn't know which ops fuser fuses, and so which tensors reach memory anyway.
 from __future__ import annotations
 
 import operator
-from contextlib import suppress
 from typing import Any
-from unittest import mock
 
 import networkx as nx
 import torch
 from torch import fx
-from torch._functorch import partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fuser.capture import eager_ops
 from fuser.capture import lowerings as _register_lowerings  # noqa: F401
-from fuser.capture.randomness import random_bits
+from fuser.capture.randomness import is_in_backward, random_bits
 from fuser.capture.registry import LOWERINGS, aten, prims
+from fuser.capture.torch_compat import autograd
 
 # Besides pointwise ops and views.
 _CHEAP = {
@@ -51,12 +49,24 @@ _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # and loses a tie, since it takes memory too.
 _READ, _WRITE_AND_READ, _LAST_RESORT = 1000, 2200, 10**12
 
-_torchs_choice = partitioners.choose_saved_values_set
 
-
-def partition(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    with mock.patch.object(partitioners, "choose_saved_values_set", _choose_saved):  # under Dynamo's lock
-        return partitioners.min_cut_rematerialization_partition(joint, inputs, **kwargs)
+def partition(joint: fx.GraphModule, inputs: Any, **details: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    # A checkpoint restores the generator's state before it draws again. A memory budget doesn't.
+    draws = [
+        node
+        for node in joint.graph.nodes
+        if eager_ops.is_random(eager_ops.producer(node).target)
+        and isinstance(node.meta.get("val"), torch.Tensor)
+        and "recompute" not in eager_ops.producer(node).meta
+        and not is_in_backward(node)
+    ]
+    for node in draws:
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    names = {eager_ops.producer(node).name for node in draws}
+    forward, backward = autograd.split(joint, inputs, _choose_saved, draws, **details)
+    if any(node.name in names and node.op != "placeholder" for node in backward.graph.nodes):
+        raise RuntimeError("the memory budget would have the backward pass draw other random values")
+    return forward, backward
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -102,7 +112,7 @@ def _between_kernels(graph: fx.Graph, forward: Any) -> set[fx.Node]:
     return found
 
 
-def _passes(graph: fx.Graph, info: Any) -> tuple[set[fx.Node], set[fx.Node]]:
+def _passes(graph: fx.Graph, info: autograd.Passes) -> tuple[set[fx.Node], set[fx.Node]]:
     """What each pass must compute. The rest is cheap and needs no gradient, as a mask, so either may."""
     forward, backward = {*info.required_fw_nodes, *info.inputs}, set[fx.Node]()
     for node in graph.nodes:
@@ -125,7 +135,7 @@ class _Costs:
         """None if it can't be saved."""
         if _is_size(node):
             return 1 if isinstance(node.meta["val"], torch.SymInt) else _LAST_RESORT
-        if not isinstance(node.meta.get("val"), torch.Tensor) or partitioners.must_recompute(node):
+        if not isinstance(node.meta.get("val"), torch.Tensor) or autograd.must_recompute(node):
             return None
         if _is_view(node) and not _is_pinned(node):
             return None
@@ -133,12 +143,12 @@ class _Costs:
         rate = _READ if is_returned or node in self.stored else _WRITE_AND_READ
         # Of equal choices, the one nearest to the backward pass leaves it the least work.
         rate = _LAST_RESORT if node in self.overwritten else rate + min(node.dist_from_bw, 50)
-        return rate * max(partitioners._size_of(node), 1)
+        return rate * max(autograd.bytes_of(node), 1)
 
     def can_repeat(self, node: fx.Node) -> bool:
         if node.op == "placeholder" or _is_pinned(node):
             return False
-        if partitioners.must_recompute(node) or node.target is operator.getitem:
+        if autograd.must_recompute(node) or node.target is operator.getitem:
             return True
         is_a_kernels_result = node in self.forward and node in self.stored and not _is_view(node)
         return _is_cheap(node) and not (is_a_kernels_result and node.all_input_nodes and not _is_size(node))
@@ -148,7 +158,7 @@ def _is_pinned(node: fx.Node) -> bool:
     return node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE and node.op != "get_attr"
 
 
-def _choose_saved(graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[fx.Node]:
+def _choose_saved(graph: fx.Graph, info: autograd.Passes) -> list[fx.Node] | None:
     forward, backward = _passes(graph, info)
     costs, flow = _Costs(graph, forward), nx.DiGraph()  # type: ignore[var-annotated]
     # Only what lies between the backward pass and the nearest nodes that it can't repeat is in question.
@@ -166,8 +176,8 @@ def _choose_saved(graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[
             pending += node.all_input_nodes
         else:
             flow.add_edge("source", (node, "in"))
-    if memory_budget == 1:
-        with suppress(nx.NetworkXUnbounded):  # backward needs an object that is neither a tensor nor a size
-            _, (before, after) = nx.minimum_cut(flow, "source", "sink")
-            return [node for node in graph.nodes if (node, "in") in before and (node, "out") in after]
-    return _torchs_choice(graph, info, memory_budget)
+    try:
+        _, (before, after) = nx.minimum_cut(flow, "source", "sink")
+    except nx.NetworkXUnbounded:  # backward needs an object that is neither a tensor nor a size
+        return None
+    return [node for node in graph.nodes if (node, "in") in before and (node, "out") in after]

@@ -58,6 +58,10 @@ def unseeded_bits(size: Sequence[int], device: torch.device) -> torch.Tensor:
     return random_bits(torch.empty(0, dtype=torch.int64, device=device), -1, size)
 
 
+def is_in_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def draw_seeds(module: fx.GraphModule) -> None:
     for child in module.children():  # the bodies of `torch.cond` and its like
         if isinstance(child, fx.GraphModule):
@@ -66,13 +70,15 @@ def draw_seeds(module: fx.GraphModule) -> None:
     users: dict[tuple, list[fx.Node]] = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=random_bits):
         if node.args[1] == -1:
-            users[node.meta["val"].device, node.meta.get("partitioner_tag") == "is_backward"].append(node)
+            users[node.meta["val"].device, is_in_backward(node)].append(node)
     for (device, _), nodes in users.items():
         with graph.inserting_before(nodes[0]):
             arguments = (-(2**63), 2**63 - 1, [len(nodes)])
             seeds = graph.call_function(aten.randint.low, arguments, {"dtype": torch.int64, "device": device})
         with (example := nodes[0].meta["val"]).fake_mode:
             seeds.meta |= {"val": example.new_empty(len(nodes), dtype=torch.int64), DRAWS_SEEDS: True}
+        if is_in_backward(nodes[0]):
+            seeds.meta["partitioner_tag"] = "is_backward"
         for which, node in enumerate(nodes):
             stand_in, node.args = node.all_input_nodes[0], (seeds, which, node.args[2])
             graph.erase_node(stand_in)

@@ -12,13 +12,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from fuser.capture.torch_compat.operators import aten as aten
+from fuser.capture.torch_compat.operators import mutated_positions
+from fuser.capture.torch_compat.operators import prims as prims
 from fuser.ir import ops
 from fuser.ir.graph import Operand, Tensor, full
 from fuser.ir.layout import Indices
 from fuser.ir.program import Sizes
 from fuser.ir.summary import ProductSummary
 
-aten, prims = torch.ops.aten, torch.ops.prims
 F = TypeVar("F", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
@@ -47,6 +49,7 @@ class Site:
     deterministic: bool
     hints: Sizes
     takes_product: Callable[[ProductSummary], bool]
+    starts_its_storage: bool  # the first argument is known to begin where its storage does
 
     @property
     def shape(self) -> Indices:
@@ -87,7 +90,7 @@ def functional_overloads(*targets: Any) -> list[Any]:
         for target in targets
         for name in (target.overloads() if hasattr(target, "overloads") else [None])
     ]
-    return [op for op in overloads if not op._schema.is_mutable]
+    return [op for op in overloads if not mutated_positions(op)]
 
 
 def lowers(*targets: Any) -> Callable[[F], F]:

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from types import CodeType, MethodType
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, pgo
-from torch._dynamo.eval_frame import reset_code
-from torch._dynamo.exc import Unsupported, UserError
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensorMode,
-)
-from torch.utils._pytree import tree_map
 
-from fuser.capture.aot import compile_phases
+from fuser.capture.aot import GraphCompiler, OnBackward, trace_phases
+from fuser.capture.pieces import compile_pieces, has_cuts
+from fuser.capture.torch_compat.frames import forgetting_frames
+from fuser.capture.torch_compat.operators import add_meta_kernels
+from fuser.capture.torch_compat.tracing import GRAPH_BREAKS, NEEDS_DATA, new_fake_mode, tree_map
 from fuser.errors import FuserError
 
 Graphs = list[tuple[str, fx.GraphModule]]
@@ -32,13 +27,14 @@ class _Captured(Exception):
 
 def graphs_of(function: Callable[..., Any], args: Sequence[Any], backward: bool, dynamic: bool) -> Graphs:
     """Each graph with its phase. Meta tensors count as CPU ones, since the meta device gives other graphs."""
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    add_meta_kernels()
+    mode = new_fake_mode()
     with torch.enable_grad() if backward else nullcontext():
-        with suppress(Unsupported, UserError):
+        with suppress(*GRAPH_BREAKS):
             return _one_graph(*_StandIns(mode, backward, False).of_call(function, args), dynamic)
         try:
             return _many_graphs(*_StandIns(mode, backward, True).of_call(function, args), dynamic, mode)
-        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        except NEEDS_DATA as error:
             raise FuserError(
                 f"the function's course depends on its data ({error}), so it can't be followed without "
                 "running it. Run it under fuser.profile(), or explain its parts"
@@ -48,7 +44,7 @@ def graphs_of(function: Callable[..., Any], args: Sequence[Any], backward: bool,
 class _StandIns:
     """Fake tensors for meta ones, or for `everything`. A module that holds any such is copied."""
 
-    def __init__(self, mode: FakeTensorMode, backward: bool, everything: bool) -> None:
+    def __init__(self, mode: Any, backward: bool, everything: bool) -> None:
         self.mode, self.backward, self.everything = mode, backward, everything
         self.made: dict[int, Any] = {}  # by the original's id, as deepcopy wants it
 
@@ -103,7 +99,7 @@ def _one_graph(function: Callable[..., Any], args: Sequence[Any], dynamic: bool)
         return stop
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        compile_phases(module, example_inputs, compiler, lambda graph: backward.append(("backward", graph)))
+        _traced(module, example_inputs, compiler, lambda graph: backward.append(("backward", graph)))
         return stop
 
     with suppress(_Captured):
@@ -111,9 +107,7 @@ def _one_graph(function: Callable[..., Any], args: Sequence[Any], dynamic: bool)
     return forward + backward
 
 
-def _many_graphs(
-    function: Callable[..., Any], args: Sequence[Any], dynamic: bool, mode: FakeTensorMode
-) -> Graphs:
+def _many_graphs(function: Callable[..., Any], args: Sequence[Any], dynamic: bool, mode: Any) -> Graphs:
     """The Python between the graphs has to run, on fake tensors. A graph is listed each time it is called."""
     forward: Graphs = []
     backward: Graphs = []
@@ -129,13 +123,11 @@ def _many_graphs(
 
             return run
 
-        return compile_phases(
-            module, example_inputs, compiler, lambda g: own_backward.append(("backward", g))
-        )
+        return _traced(module, example_inputs, compiler, lambda g: own_backward.append(("backward", g)))
 
     compiled = torch.compile(_new_frame(function), backend=backend, dynamic=dynamic)
     # By the stance, a compiled function inside this one doesn't launch its kernels on fake tensors.
-    with _forgetting_frames(), torch.compiler.set_stance(force_backend=backend), mode:
+    with forgetting_frames(), torch.compiler.set_stance(force_backend=backend), mode:
         compiled(*args)
     return forward + backward
 
@@ -148,17 +140,11 @@ def _new_frame(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-@contextmanager
-def _forgetting_frames() -> Iterator[None]:
-    """What is compiled inside counts toward no recompile limit, and makes no size dynamic later."""
-    frames: list[CodeType] = []
-    limit, sizes_seen = config.accumulated_recompile_limit, copy.deepcopy(pgo.get_code_state())
-    with convert_frame.register_bytecode_hook(lambda code, new: frames.append(code)):
-        try:
-            with config.patch(recompile_limit=limit):
-                yield
-        finally:
-            pgo.get_code_state().clear()
-            pgo.get_code_state().update(sizes_seen)
-            for code in frames:
-                reset_code(code)
+def _traced(
+    module: fx.GraphModule, inputs: Sequence[Any], compiler: GraphCompiler, on_backward: OnBackward
+) -> Callable[..., Any]:
+    def whole(piece: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        run = trace_phases(piece, examples, compiler, on_backward).run
+        return lambda *args: run([*args])
+
+    return compile_pieces(module, inputs, whole, False) if has_cuts(module) else whole(module, inputs)

@@ -6,10 +6,10 @@ import warnings
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuser.capture.registry import aten
+from fuser.capture.torch_compat.operators import argument_names
+from fuser.capture.torch_compat.tracing import leaves, outside_tracing, tree_map
 
 # Like pointwise ops, these take tensors of any size.
 _ANY_SIZE = {
@@ -25,9 +25,8 @@ _INDEXING = {
 
 def _has_unusual_indices(op: Any, args: Any) -> bool:
     """Every op takes int64 indices. Which other types it takes is its own affair."""
-    names = (argument.name for argument in op._schema.arguments)
-    indices = [arg for name, arg in zip(names, args) if name in ("index", "indices", "target")]
-    return any(x is not None and x.dtype != torch.int64 for x in tree_leaves(indices))
+    indices = [arg for name, arg in zip(argument_names(op), args) if name in ("index", "indices", "target")]
+    return any(x is not None and x.dtype != torch.int64 for x in leaves(indices))
 
 
 def rejection(op: Any, args: Any, kwargs: Any) -> str | None:
@@ -35,17 +34,21 @@ def rejection(op: Any, args: Any, kwargs: Any) -> str | None:
     indexes = op.overloadpacket in _INDEXING and _has_unusual_indices(op, args)
     if not indexes and torch.Tag.pointwise not in op.tags and op.overloadpacket not in _ANY_SIZE:
         return None
-    if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in tree_leaves((args, kwargs))):
+    if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in leaves((args, kwargs))):
         return None
     if op.overloadpacket in (aten.full, aten.constant_pad_nd):
         args = [[] if isinstance(arg, list) else arg for arg in args]
     if op is aten._softmax.default or op is aten._log_softmax.default:
         args = (*args[:2], False)  # only CUDA widens its result
-    with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
-        make = torch.zeros if indexes else torch.ones  # a valid index, or a valid divisor
-        args = tree_map_only(torch.Tensor, lambda t: make([1] * t.dim(), dtype=t.dtype, device="cpu"), args)
-        try:
-            op(*args, **{key: "cpu" if key == "device" else value for key, value in kwargs.items()})
-        except (RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
-            return str(error)
+    make = torch.zeros if indexes else torch.ones  # a valid index, or a valid divisor
+
+    def small(x: Any) -> Any:
+        return make([1] * x.dim(), dtype=x.dtype, device="cpu") if isinstance(x, torch.Tensor) else x
+
+    on_cpu = {key: "cpu" if key == "device" else value for key, value in kwargs.items()}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            outside_tracing(lambda: op(*tree_map(small, args), **on_cpu))
+    except (RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
+        return str(error)
     return None

@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 
+from fuser.capture.torch_compat.tracing import expression_of, hint, least_value
 from fuser.ir.index import Expr, Variable, as_expr, maximum, minimum, product, size, total
 from fuser.ir.layout import Indices
 from fuser.ir.program import Sizes, SizeSource
@@ -30,30 +31,30 @@ class Symbols:
         self._variables: dict[sympy.Expr, Variable] = {}
         self._converted: dict[sympy.Expr, Expr | None] = {}
         found = [
-            (value, position, accessor)
+            (expr, value, position, accessor)
             for position, example in enumerate(examples)
             for value, accessor in _integers_of(example)
-            if isinstance(value, torch.SymInt) and not value.node.expr.is_number
+            if isinstance(value, torch.SymInt) and (expr := expression_of(value)) is not None
         ]
         # A backward graph may be given a product of sizes without its factors.
-        for value, position, accessor in sorted(found, key=lambda entry: not entry[0].node.expr.is_Symbol):
-            expr = value.node.expr
+        for expr, value, position, accessor in sorted(found, key=lambda entry: not entry[0].is_Symbol):
             if expr not in self._variables and not expr.free_symbols <= self._variables.keys():
                 self._variables[expr] = self._new_variable(value)
                 self.sources.append(SizeSource(self._variables[expr], position, accessor))
 
     def _new_variable(self, value: torch.SymInt) -> Variable:
-        low = value.node.shape_env.bound_sympy(value.node.expr).lower  # type: ignore[union-attr]
-        variable = size(f"s{len(self.hints)}", int(low) if isinstance(low, sympy.Integer) else -math.inf)
-        self.hints[variable] = 1024 if value.node.hint is None else int(value.node.hint)
+        low, example = least_value(value), hint(value)
+        variable = size(f"s{len(self.hints)}", -math.inf if low is None else low)
+        self.hints[variable] = 1024 if example is None else int(example)
         return variable
 
     def convert(self, value: int | torch.SymInt) -> Expr | None:
         if not isinstance(value, torch.SymInt):
             return as_expr(value)
-        expr = value.node.expr
+        if (expr := expression_of(value)) is None:
+            return None
         if expr not in self._converted:
-            self._converted[expr] = self._translate(expr) or self._opaque(value)
+            self._converted[expr] = self._translate(expr) or self._opaque(expr, value)
         return self._converted[expr]
 
     def convert_all(self, values: Iterable[int | torch.SymInt]) -> Indices | None:
@@ -77,9 +78,9 @@ class Symbols:
             return product(args[:1] * args[1].constant)
         return _DIVISIONS[kind](*args) if kind in _DIVISIONS and args[1].low > 0 else None
 
-    def _opaque(self, value: torch.SymInt) -> Expr | None:
+    def _opaque(self, expr: sympy.Expr, value: torch.SymInt) -> Expr | None:
         """What index expressions can't say becomes a size of its own, which sympy evaluates."""
-        expr, variables = value.node.expr, self._variables
+        variables = self._variables
         if not expr.free_symbols <= variables.keys():
             return None
         variable = self._new_variable(value)

@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
-from torch.utils._pytree import tree_leaves
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuser.capture import eager_ops
 from fuser.capture import lowerings as _register_lowerings  # noqa: F401
@@ -23,6 +22,10 @@ from fuser.capture.registry import LOWERINGS, NeedsFixedOrder, Rejected, Site, U
 from fuser.capture.rejections import rejection
 from fuser.capture.shape_rules import shapes_fit
 from fuser.capture.symbols import Symbols
+from fuser.capture.torch_compat.operators import mutated_positions
+from fuser.capture.torch_compat.tensors import viewer
+from fuser.capture.torch_compat.tracing import leaves, outside_tracing
+from fuser.errors import summary
 from fuser.ir import ops
 from fuser.ir.dag import in_order
 from fuser.ir.graph import Input, Tensor, full
@@ -75,7 +78,7 @@ class _Translator:
         self.module, self.has_kernels, self.refused = module, has_kernels, refused
         self.placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self.symbols = Symbols([_example(node) for node in self.placeholders])
-        examples = tree_leaves([_example(node) for node in module.graph.nodes])
+        examples = leaves([_example(node) for node in module.graph.nodes])
         self.uses_gpu = any(isinstance(e, torch.Tensor) and e.device.type != "cpu" for e in examples)
         self.values: dict[fx.Node, Any] = {}  # a Held, an Expr, a Handle, or a list of them
         self.steps: list[tuple[int, Call | Write]] = []
@@ -135,8 +138,7 @@ class _Translator:
     def _constant(self, value: Any) -> Held:
         held = self._held(value, self._add_call(lambda: value, (), {}, self._new_slot(value)).result)
         if held.tensor and value.numel() == 1 and value.device.type == "cpu" and type(value) is torch.Tensor:
-            with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
-                held.tensor = full(value.shape, value.item(), value.dtype)
+            held.tensor = outside_tracing(lambda: full(value.shape, value.item(), value.dtype))
         return held
 
     def _add_call(self, function: Any, args: Any, kwargs: Any, result: Slot, **details: Any) -> Call:
@@ -164,7 +166,7 @@ class _Translator:
                 base = self._slot(held.base)
                 offset = self._view_offset(held.example, held.base)
                 self._add_call(
-                    _reinterpret_tensor,
+                    viewer(),
                     (base, buffer.shape, buffer.strides, offset),
                     {},
                     buffer,
@@ -185,6 +187,8 @@ class _Translator:
             return self._lazily(node, example)
         except Unsupported as refusal:
             return self._eagerly(node, example, refusal)
+        except Exception as error:  # a use that the lowering didn't foresee
+            return self._eagerly(node, example, Unsupported(f"lowering it raised {summary(error)}"))
 
     def _lazily(self, node: fx.Node, example: Any) -> Any:
         in_place, is_list = node.target is aten.copy_.default, isinstance(example, list | tuple)
@@ -221,6 +225,10 @@ class _Translator:
         if self._is_host_scalar(node) or not self.has_kernels(device):
             raise Unsupported(f"fuser makes no kernels for {device.type} tensors")
         examples: Any = fx.map_arg((node.args, node.kwargs), _example)
+        if any(isinstance(argument, complex) for argument in leaves(examples)):
+            raise Unsupported("kernels don't take complex numbers")
+        if _storage_is_read(node, tensors[0]):
+            raise Unsupported("as_strided reads its storage beyond its own elements")
         if node.kwargs.get("pin_memory"):
             raise Unsupported("it pins memory")
         if not shapes_fit(node.target, *examples):
@@ -230,9 +238,8 @@ class _Translator:
         shapes = [self.symbols.convert_all(tensor.shape) or () for tensor in tensors]
         deterministic = self.module.meta.get(DETERMINISTIC, False)
         policy = partial(self.takes_product, device)
-        return Site(
-            shapes, [t.dtype for t in tensors], examples[0], device, deterministic, self.symbols.hints, policy
-        )
+        dtypes, starts = [t.dtype for t in tensors], _starts_its_storage(node.args[0] if node.args else None)
+        return Site(shapes, dtypes, examples[0], device, deterministic, self.symbols.hints, policy, starts)
 
     def _view_base(self, node: fx.Node, tensors: list[torch.Tensor]) -> Held | None:
         if not eager_ops.is_view(node.target):
@@ -270,21 +277,21 @@ class _Translator:
 
     def _is_host_scalar(self, node: fx.Node) -> bool:
         """Arithmetic that prepares a number on the CPU for a GPU's kernels."""
-        examples = tree_leaves([_example(n) for n in (node, *node.all_input_nodes)])
+        examples = leaves([_example(n) for n in (node, *node.all_input_nodes)])
         return self.uses_gpu and all(
             e.device.type == "cpu" and not e.dim() for e in examples if isinstance(e, torch.Tensor)
         )
 
     def _eagerly(self, node: fx.Node, example: Any, refusal: Unsupported) -> Any:
         target, args = node.target, self._in_memory(node.args)
-        examples = tree_leaves([_example(n) for n in (node, *node.all_input_nodes)])
+        examples = leaves([_example(n) for n in (node, *node.all_input_nodes)])
         devices = {e.device for e in examples if isinstance(e, torch.Tensor)}
         is_transfer = len(devices) > 1 and eager_ops.is_copy(target)
         call = self._add_call(
             target, args, self._in_memory(node.kwargs), self._new_slot(example), origin=node
         )
         call.name, call.ordered = eager_ops.name_of(target), eager_ops.has_effect(target)
-        call.mutates = slots_in([args[k] for k in eager_ops.mutated_positions(target) if k < len(args)])
+        call.mutates = slots_in([args[k] for k in mutated_positions(target) if k < len(args)])
         if eager_ops.is_library(target) or is_transfer or isinstance(refusal, NeedsFixedOrder):
             call.role = "library"
         elif not (
@@ -301,6 +308,34 @@ class _Translator:
         if eager_ops.is_wait(target):  # until then the collective may still be reading its operands
             call.reads += slots_in(self._in_memory(eager_ops.producer(node.all_input_nodes[0]).args))
         return self._held(example, call.result)
+
+
+def _storage_is_read(node: fx.Node, result: torch.Tensor) -> bool:
+    """A partly overwritten tensor keeps all the original's storage, but a kernel writes only its elements."""
+    if not _keeps_storage(node) or eager_ops.is_view(node.target):
+        return False
+    if statically_known_true(result.untyped_storage().nbytes() == result.numel() * result.itemsize):
+        return False
+    pending = [node]
+    while pending:
+        source = pending.pop()
+        users = [user for user in source.users if user.args and user.args[0] is source]
+        if any("as_strided" in eager_ops.name_of(user.target) for user in users):
+            return True
+        pending += filter(_keeps_storage, users)
+    return False
+
+
+def _starts_its_storage(node: Any) -> bool:
+    """Only an op's new result is known to: no guard says where in its storage an input starts."""
+    return isinstance(node, fx.Node) and node.op == "call_function" and not _keeps_storage(node)
+
+
+def _keeps_storage(node: fx.Node) -> bool:
+    name = eager_ops.name_of(node.target)
+    return (
+        eager_ops.is_view(eager_ops.producer(node).target) or name.endswith("_scatter") or name == "aten.copy"
+    )
 
 
 def _needed(steps: list[Call | Write], outputs: list[Any]) -> list[Call | Write]:

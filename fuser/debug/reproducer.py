@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.debug.steps import example_size, nodes_by_segment
+from fuser.capture.torch_compat.tracing import hint
+from fuser.debug.steps import nodes_by_segment
 from fuser.gpu import Gpu
 from fuser.ir.program import Program, Segment
 from fuser.options import Options
@@ -95,7 +96,7 @@ def _statement(node: fx.Node) -> str:
 
 def _input(example: Any) -> str:
     if isinstance(example, torch.Tensor):
-        shape, strides = (list(map(example_size, sizes)) for sizes in (example.shape, example.stride()))
-        return f"tensor({shape}, {strides}, {example_size(example.storage_offset())}, {example.dtype})"
+        shape, strides = (list(map(hint, sizes)) for sizes in (example.shape, example.stride()))
+        return f"tensor({shape}, {strides}, {hint(example.storage_offset())}, {example.dtype})"
     # A number that depends on data has no example.
-    return repr((example.node.hint or 1) if hasattr(example, "node") else example)
+    return repr(1 if hint(example) is None else hint(example))

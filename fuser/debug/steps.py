@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
 from fuser.capture import eager_ops
+from fuser.capture.torch_compat.tracing import hint, tensors_in
 from fuser.ir.fusion import Store
 from fuser.ir.graph import Gather
 from fuser.ir.ops import dtype_name
@@ -90,11 +90,6 @@ def nodes_by_segment(program: Program) -> dict[Segment, list[fx.Node]]:
     return found
 
 
-def example_size(size: Any) -> int:
-    """Of an int or a SymInt, on which `int()` would add a guard."""
-    return size if isinstance(size, int) else size.node.hint
-
-
 def steps_of(
     program: Program, phase: str, kernels: Mapping[Segment, Sequence[KernelReport]]
 ) -> Iterator[Step]:
@@ -138,12 +133,12 @@ def users_line(node: fx.Node) -> tuple[str, int, str]:
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+    return tensors_in(node.meta.get("val"))
 
 
 def _bytes(node: fx.Node) -> int:
     def elements(tensor: Any) -> int:
-        dims = zip(map(example_size, tensor.shape), map(example_size, tensor.stride()))
+        dims = zip(map(hint, tensor.shape), map(hint, tensor.stride()))
         return math.prod(extent for extent, stride in dims if stride)
 
     return sum(elements(t) * t.element_size() for t in _tensors(node) if not has_free_unbacked_symbols(t))

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fuser.capture.torch_compat.tensors import stream_finder
 from fuser.debug.trace import scope
 from fuser.errors import CudaError, ScheduleError
 from fuser.gpu import KIB
@@ -26,7 +27,6 @@ from fuser.runtime.launch import (
 from fuser.runtime.packing import SLOT_BYTES, packer
 from fuser.runtime.target import Binary, Launch, LaunchSpec, MappedTensor, Source
 from fuser.runtime.tensor_maps import tensor_map
-from fuser.runtime.torch_internals import current_stream
 
 DEFAULT_SHARED_BYTES = 48 * KIB  # static and dynamic together; a kernel must opt in to more
 # torch's default stream. Its other name, 0, means a per-thread stream under a setting of the bindings.
@@ -70,7 +70,7 @@ class CudaTarget:
         self, name: str, function: driver.Function, spec: LaunchSpec
     ) -> Callable[[Sequence[Any]], None]:
         index, device, context = self.index, self.device, int(self.device.context)
-        current_context = driver.api().cuCtxGetCurrent
+        current_context, current_stream = driver.api().cuCtxGetCurrent, stream_finder()
         zeroed, empty = zeroed_positions(spec), 0 in spec.grid
         maps = any(isinstance(item, MappedTensor) for item in spec.parameters)
         pack, filled = packer(spec.parameters), slice(SLOT_BYTES * len(spec.parameters))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fuser.capture.torch_compat.tensors import profiler_is_on, profiler_range
 from fuser.debug import trace
 from fuser.debug.dump import dump
 from fuser.errors import ScheduleError
@@ -17,7 +18,6 @@ from fuser.options import Options
 from fuser.profile import active as profiles
 from fuser.profile import record_launch
 from fuser.runtime.target import Launch, LaunchSpec, Pointer, Scalar
-from fuser.runtime.torch_internals import profiler_is_on, profiler_range
 
 MAX_PARAMETERS = 4095  # 32,764 bytes, at 8 each
 PORTABLE_CLUSTER = 8

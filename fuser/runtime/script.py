@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fuser.capture.torch_compat.tensors import allocator
 from fuser.gpu import VECTOR_BYTES
 from fuser.ir.graph import Input
 from fuser.ir.index import Expr
 from fuser.ir.program import Call, Handle, Program, Segment, Sizes, Slot, slots_in
 from fuser.profile import Fallback, active, record_fallback, record_library_call
-from fuser.runtime.tensors import alignments, allocator, conform
+from fuser.runtime.tensors import alignments, conform, conform_in_place, require
 
 LOW_BITS = VECTOR_BYTES - 1  # of an address that is aligned for any vector, these are zero
 
@@ -33,10 +34,15 @@ class Script:
         # Views, too, are made from the strides that capture saw.
         viewed = {step.aliases for step in program.steps if isinstance(step, Call)}
         self._laid_out = self._in_kernels | viewed
+        self._updated = {
+            segment.buffers[segment.fusion.arguments.index(store.argument)]
+            for segment in self.segments
+            for store in segment.fusion.stores
+        }
         self._constants: list[Any] = []
         self._names: dict[Slot, str] = {}
         self._globals: dict[str, Any] = {"plans": plans, "plan_for": plan_for, "profiles": active}
-        self._globals |= {"conform": conform, "alignments": alignments}
+        self._globals |= {"require": require, "alignments": alignments}
         self._lines: list[str] = []
         self._write()
         self.source = "def run(args):\n" + "".join(f"    {line}\n" for line in self._lines)
@@ -63,7 +69,7 @@ class Script:
         add("args.clear()")
         for slot in program.inputs:
             if slot in self._laid_out:
-                self._conform(slot, False)
+                self._conform(slot, "an input of the graph", False)
         steps = [step for step in program.steps if isinstance(step, Call | Segment)]
         touched = [
             step.buffers if isinstance(step, Segment) else (*step.reads, step.result) for step in steps
@@ -135,13 +141,23 @@ class Script:
             f"{self._define(call.result)} = {self._global(call.function)}({', '.join(arguments)})"
         )
         if call.result in self._laid_out:
-            self._conform(call.result, call.aliases is None)
+            self._conform(call.result, f"the result of {call.name or 'a view'}", call.aliases is None)
 
-    def _conform(self, slot: Slot, align: bool) -> None:
-        if isinstance(slot, Input):
-            name, shape, strides = self._names[slot], self._constant(slot.shape), self._constant(slot.strides)
-            differs = (
-                f"{name}.stride() != {strides} or {name}.shape != {shape}"
-                + f" or {name}.data_ptr() & {LOW_BITS}" * align
-            )
-            self._lines.append(f"if {differs}: {name} = conform({name}, {shape}, {strides}, {align})")
+    def _conform(self, slot: Slot, origin: str, align: bool) -> None:
+        """Before a kernel sees a tensor from outside, make sure that it is what was traced."""
+        if not isinstance(slot, Input):
+            return
+        name, shape, strides = self._names[slot], self._constant(slot.shape), self._constant(slot.strides)
+        dtype, index = self._global(slot.dtype), -1 if slot.device.index is None else slot.device.index
+        differences = [
+            *(f"{name}.stride() != {strides}", f"{name}.shape != {shape}", f"{name}.dtype is not {dtype}"),
+            *(f"{name}.get_device() != {index}", f"{name}.is_neg()"),
+            f"(address := {name}.data_ptr()) == {name}.storage_offset() * {slot.dtype.itemsize}",  # no memory
+            *([f"address & {LOW_BITS}"] if align else []),
+        ]
+        mend = self._global(conform_in_place if slot in self._updated else conform)
+        self._lines += [
+            f"if {' or '.join(differences)}:",
+            f"    require({name}, {shape}, {dtype}, {self._global(slot.device)}, {self._global(origin)})",
+            f"    {name} = {mend}({name}, {shape}, {strides}, {align})",
+        ]

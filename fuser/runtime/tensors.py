@@ -2,42 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
+from fuser.capture.torch_compat.tensors import is_zero_tensor
 from fuser.errors import FuserError
 from fuser.gpu import VECTOR_BYTES
 
 
-def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
-    """A function of a shape, strides and a dtype."""
-    if device.type == "cpu":
-        return _empty_strided_cpu  # it skips the dispatcher, which takes most of a small allocation's time
-    return partial(_empty_strided, device)
+def require(
+    tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, origin: str
+) -> None:
+    """Refuse a tensor that no copy would make into the one that kernels were compiled for."""
+    if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
+        raise FuserError(
+            f"{origin} was traced as {dtype} {list(shape)} on {device}, "
+            f"and is now {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )
+    if _lacks_memory(tensor) and not is_zero_tensor(tensor):
+        raise FuserError(f"{origin} has no memory: its storage was freed, or it is a fake tensor")
 
 
-def _empty_strided(
-    device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
-) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+def _lacks_memory(tensor: torch.Tensor) -> bool:
+    return bool(tensor.numel()) and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
 
 
 def conform(
     tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], align: bool
 ) -> torch.Tensor:
     """The tensor with the layout that kernels were compiled for. A library may have chosen another."""
-    if tensor.shape != shape:
-        raise FuserError(f"a graph that was compiled for shape {list(shape)} got {list(tensor.shape)}")
     matches = all(got == wanted for got, wanted, extent in zip(tensor.stride(), strides, shape) if extent > 1)
+    matches = matches and not tensor.is_neg() and not _lacks_memory(tensor)
     if not tensor.numel() or (matches and not (align and tensor.data_ptr() % VECTOR_BYTES)):
         return tensor
     result = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
     once = tuple(slice(None) if stride else slice(1) for stride in strides)
     result[once].copy_(tensor[once])
     return result
+
+
+def conform_in_place(
+    tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], align: bool
+) -> torch.Tensor:
+    """As `conform`, for an input that a kernel updates: a copy would take the update with it."""
+    if conform(tensor, shape, strides, align) is not tensor:
+        raise FuserError(f"an input that the graph updates has strides {tensor.stride()}, not {strides}")
+    return tensor
 
 
 def alignments(*addresses: int) -> tuple[int, ...]:

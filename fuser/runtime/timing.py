@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from fuser.capture.torch_compat.tensors import keep_gpu_busy
+
 CYCLES_PER_SECOND = 2e9  # no GPU's clock is much faster
 
 
@@ -32,7 +34,7 @@ def _on_host(run: Callable[[], object], calls: int) -> float:
 def _on_gpu(run: Callable[[], object], calls: int, host_seconds: float) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # The GPU spins while the host queues the batch, so that the host's overhead isn't timed.
-    torch.cuda._sleep(int(min(2 * host_seconds, 0.05) * CYCLES_PER_SECOND))
+    keep_gpu_busy(int(min(2 * host_seconds, 0.05) * CYCLES_PER_SECOND))
     start.record()
     _on_host(run, calls)
     end.record()

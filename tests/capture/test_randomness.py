@@ -132,3 +132,23 @@ def test_a_branch_of_cond_draws_fresh_values():
         first, second = compiled(*args), compiled(*args)
     assert seen.launches and not torch.equal(first, second)
     assert first.mean().item() == pytest.approx(1.5, abs=0.05)
+
+
+@pytest.mark.parametrize("shortcuts", [True, False])
+@pytest.mark.parametrize("budget", [0.99, 0.5, 0])
+def test_a_memory_budget_never_draws_again(budget, shortcuts, monkeypatch):
+    def fn(x, w):
+        for _ in range(2):
+            x = F.dropout(x @ w, 0.2)
+        return x * torch.poisson(torch.ones_like(x))  # eager's own draw
+
+    monkeypatch.setattr("fuser.capture.torch_compat.autograd.shortcuts_are_on", lambda: shortcuts)
+    x, w = (
+        torch.ones(24, 40, device=DEVICE, requires_grad=True),
+        torch.eye(40, device=DEVICE).requires_grad_(),
+    )
+    with torch._functorch.config.patch(activation_memory_budget=budget), fuser.profile() as seen:
+        y = fuser.jit(fn, fallback=True)(x, w)
+    # It scales ones by a random factor, so its gradient is its result.
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+    assert 0.4 < (y == 0).float().mean() < 0.8 and (seen.launches or (budget, shortcuts) == (0, False))

@@ -10,10 +10,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
 import fuser
-from fuser.backend import CompiledGraph
 from fuser.capture.decompositions import ALWAYS
 from fuser.cpu import host_cpu
 from fuser.options import resolve_options
+from fuser.pipeline import CompiledGraph
 from fuser.runtime.cpu_generator import CpuGenerator
 from tests.support import assert_matches, twin
 

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 
 import fuser
-from fuser.backend import CompiledGraph
 from fuser.capture.rehearsal import graphs_of
 from fuser.cpu import Cpu
 from fuser.options import resolve_options
+from fuser.pipeline import CompiledGraph
 from fuser.runtime import cpu_target
 from fuser.runtime.binaries import clear_memory_cache
 from fuser.runtime.cpu_generator import CpuGenerator

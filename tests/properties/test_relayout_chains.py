@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuser
-from fuser.backend import CompiledGraph, generators_for
 from fuser.options import resolve_options
+from fuser.pipeline import CompiledGraph, generators_for
 from tests.properties.seeds import seeds
 from tests.support import DEVICE, assert_matches
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fuser.capture.decompositions import borrowed, distributions, for_training, foreach, layouts  # noqa: F401
+from fuser.capture.decompositions import borrowed, distributions, for_training, foreach, gradients, layouts  # noqa: F401
 from fuser.capture.decompositions.table import ALWAYS, FOR_TRAINING
 
 

@@ -5,16 +5,15 @@ The list is explicit, because torch's core set differs from version to version.
 
 from __future__ import annotations
 
-from torch._decomp import get_decompositions
-
 from fuser.capture.decompositions.table import decomposes
 from fuser.capture.registry import aten
+from fuser.capture.torch_compat.operators import decompositions_of
 
 _ACTIVATIONS = """
-celu elu elu_backward glu glu_backward hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward
-hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward
-log_sigmoid_backward logit logit_backward mish mish_backward _prelu_kernel _prelu_kernel_backward softplus
-softplus_backward softshrink softshrink_backward threshold rrelu_with_noise_backward
+celu elu glu glu_backward hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardtanh
+leaky_relu leaky_relu_backward log_sigmoid_forward logit logit_backward mish
+mish_backward _prelu_kernel _prelu_kernel_backward softplus softplus_backward softshrink softshrink_backward
+threshold rrelu_with_noise_backward
 """
 _ARITHMETIC = """
 addr deg2rad rad2deg frac heaviside isneginf isposinf logaddexp logaddexp2 nan_to_num sinc
@@ -25,8 +24,8 @@ aminmax count_nonzero dist linalg_vector_norm logsumexp nansum norm renorm trace
 """
 _LOSSES = """
 binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss
-huber_loss_backward mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
-soft_margin_loss_backward multi_margin_loss multilabel_margin_loss_forward
+huber_loss_backward mse_loss mse_loss_backward smooth_l1_loss soft_margin_loss
+multi_margin_loss multilabel_margin_loss_forward
 """
 _NORMS = (
     "_batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward cudnn_batch_norm_backward"
@@ -44,5 +43,5 @@ _unsafe_masked_index_put_accumulate
 """
 
 _names = " ".join((_ACTIVATIONS, _ARITHMETIC, _REDUCTIONS, _LOSSES, _NORMS, _LAYOUTS, _RESAMPLING)).split()
-for _op, _function in get_decompositions([getattr(aten, name) for name in _names]).items():
+for _op, _function in decompositions_of([getattr(aten, name) for name in _names]).items():
     decomposes(_op)(_function)

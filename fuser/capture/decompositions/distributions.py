@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fuser.capture.decompositions.table import decomposes
 from fuser.capture.randomness import unseeded_bits
@@ -17,7 +18,7 @@ from fuser.capture.registry import aten
 
 def _bits(like: Tensor) -> Tensor:
     """They follow the order of memory, so that neighbours there share one evaluation of Philox."""
-    order = like.dim_order()
+    order = tuple(range(like.dim())) if has_free_unbacked_symbols(like) else like.dim_order()
     bits = unseeded_bits([like.shape[dim] for dim in order], like.device)
     return (
         bits if order == tuple(sorted(order)) else bits.permute([order.index(d) for d in range(len(order))])

@@ -36,7 +36,7 @@ def _each(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
 
 
 for _name, _function in _ON_ONE_TENSOR.items():
-    if _packet := getattr(aten, f"_foreach_{_name}", None):
+    if _packet := getattr(torch.ops.aten, f"_foreach_{_name}", None):
         ALWAYS.update(dict.fromkeys(functional_overloads(_packet), _each(_function)))
 # These take their factors in a vector on the host.
 del ALWAYS[aten._foreach_addcmul.Tensor], ALWAYS[aten._foreach_addcdiv.Tensor]

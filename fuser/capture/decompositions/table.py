@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils._pytree import tree_leaves
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true, sym_eq
 
 from fuser.capture.registry import functional_overloads, prims
+from fuser.capture.torch_compat.tracing import tensors_in
 from fuser.ir import ops
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,23 +33,22 @@ def decomposes(*targets: Any, into: dict[Any, Callable[..., Any]] = ALWAYS) -> C
 
 def _faithful(op: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        with disable_proxy_modes_tracing():
+        expected = None
+        with disable_proxy_modes_tracing(), suppress(GuardOnDataDependentSymNode):
             expected = op(*args, **kwargs)
-        given = _tensors((args, kwargs))
-        if any(t.dtype not in ops.DTYPES or t.layout != torch.strided for t in given + _tensors(expected)):
+        given = tensors_in((args, kwargs))
+        if any(t.dtype not in ops.DTYPES or t.layout != torch.strided for t in given + tensors_in(expected)):
             return NotImplemented  # one eager call is better than many
-        results = function(*args, **kwargs)
-        if results is NotImplemented:
+        results = NotImplemented
+        with suppress(GuardOnDataDependentSymNode):  # what it has traced by then is dead code
+            results = function(*args, **kwargs)
+        if results is NotImplemented or expected is None:
             return results
         if isinstance(expected, torch.Tensor):
             return _laid_out(results, expected, given)
         return type(expected)([_laid_out(r, e, given) for r, e in zip(results, expected, strict=True)])
 
     return decompose
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def _laid_out(result: Any, expected: Any, taken: list[torch.Tensor]) -> Any:

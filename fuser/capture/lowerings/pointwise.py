@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import inductor_prims
 
 from fuser.capture.registry import F, Site, as_tensor, aten, lowers, prims, widen
+from fuser.capture.torch_compat import operators
 from fuser.ir import ops
 from fuser.ir.graph import Operand, Tensor, apply, bitcast, where
 
@@ -96,7 +96,7 @@ def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Operand = 1) -> Tensor:
     return x + _scaled(a / b, value)
 
 
-@elementwise(inductor_prims.fma)  # Dynamo rewrites in-place addcmul and the like with it
+@elementwise(operators.fma)
 def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return a * b + c
 

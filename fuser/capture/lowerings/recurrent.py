@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from fuser.capture.lowerings.activations import sigmoid, sigmoid_backward, tanh_backward
 from fuser.capture.registry import Site, aten, lowers, widen
 from fuser.ir.graph import Tensor, apply, reduce
@@ -66,22 +64,3 @@ def gru_cell_backward(site: Site, grad: Tensor, workspace: Tensor, has_bias: boo
     shared = [sigmoid_backward(new_grad * h_n, reset), sigmoid_backward(grad * (state - new), keep)]
     gates = [cat([*shared, last], 1) for last in (new_grad, new_grad * reset)]
     return *gates, grad * keep, *(_bias_gradient(side, has_bias) for side in gates)
-
-
-def _gru_cell_shapes(inputs: Any, hidden: Any, state: Any, *biases: Any) -> Any:
-    return state.new_empty(state.shape), state.new_empty(state.shape[0], 5 * state.shape[1])
-
-
-def _gru_cell_backward_shapes(grad: Any, workspace: Any, has_bias: bool) -> Any:
-    rows, width = grad.shape
-    gates = [grad.new_empty(rows, 3 * width) for _ in range(2)]
-    return *gates, grad.new_empty(rows, width), *(g.new_empty(3 * width) if has_bias else None for g in gates)
-
-
-# Without these, tracing finds the shapes by running torch's kernels, which symbolic sizes don't allow.
-_library = torch.library.Library("aten", "IMPL")
-for _name, _shapes in ("gru_cell", _gru_cell_shapes), ("gru_cell_backward", _gru_cell_backward_shapes):
-    if not getattr(aten, f"_thnn_fused_{_name}").default.has_kernel_for_dispatch_key(
-        torch._C.DispatchKey.Meta
-    ):
-        _library.impl(f"_thnn_fused_{_name}", _shapes, "Meta")

@@ -7,7 +7,7 @@ from typing import Any
 
 from fuser.capture.registry import Site, Unsupported, aten, lowers, prims
 from fuser.ir import relayouts
-from fuser.ir.graph import Input, Operand, Tensor, apply, expand, iota, relayout, where
+from fuser.ir.graph import Operand, Tensor, apply, expand, iota, relayout, where
 from fuser.ir.index import ONE, ZERO, IntLike, as_expr, maximum, minimum, product
 from fuser.ir.layout import identity
 from fuser.ir.ops import Number
@@ -23,9 +23,7 @@ def _require_plain_order(site: Site, x: Tensor, sizes: Any, strides: Any, offset
     """The one use of strides that kernels take, a reshape, is what pooling a channels-last image leaves."""
     example, dims = site.examples[0], [(as_expr(n), as_expr(step)) for n, step in zip(sizes, strides)]
     # An offset counts from the start of the storage, and capture can't know where in that an input starts.
-    starts_at_x = offset is None or (
-        as_expr(offset) is ZERO and not isinstance(x, Input) and not example._is_view()
-    )
+    starts_at_x = offset is None or (as_expr(offset) is ZERO and site.starts_its_storage)
     in_order = all(n is ONE or step is product(sizes[k + 1 :]) for k, (n, step) in enumerate(dims))
     if not (starts_at_x and in_order and product(sizes) is x.numel and example.is_contiguous()):
         raise Unsupported("its strides are more than a reshape")

@@ -13,11 +13,18 @@ from types import CodeType
 from typing import Any
 
 from torch import compiler
-from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo import eval_frame
-from torch._dynamo.exc import ShortenTraceback
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+from fuser.capture.torch_compat.names import holder_of, private
+
+_is_tracing = private("torch._C:_is_tracing")
+_len_torch_dispatch_stack = private("torch._C:_len_torch_dispatch_stack")
+_is_fx_symbolic_tracing = private("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
+_set_eval_frame = private("torch._C._dynamo.eval_frame:set_eval_frame")
+_eval_frame = holder_of("torch._dynamo.eval_frame:_stance")
+_DynamoStance = private("torch._dynamo.eval_frame:DynamoStance")
+_skip_code = private("torch._dynamo.eval_frame:skip_code")
+_innermost_fn = private("torch._dynamo.eval_frame:innermost_fn")
+_ShortenTraceback = private("torch._dynamo.exc:ShortenTraceback")
 
 
 def short_way_in(compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,29 +37,29 @@ def short_way_in(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal plain_stance
-        prior = set_eval_frame(None)
+        prior = _set_eval_frame(None)
         try:
             if (
                 prior is not None
-                or eval_frame._stance is not plain_stance
+                or _eval_frame._stance is not plain_stance
                 or compiler.is_compiling()
-                or is_fx_symbolic_tracing()
+                or _is_fx_symbolic_tracing()
                 or _len_torch_dispatch_stack()
                 or _is_tracing()
             ):
-                if eval_frame._stance == eval_frame.DynamoStance():
-                    plain_stance = eval_frame._stance
-                set_eval_frame(prior)
+                if _eval_frame._stance == _DynamoStance():
+                    plain_stance = _eval_frame._stance
+                _set_eval_frame(prior)
                 return compiled(*args, **kwargs)
-            set_eval_frame(callback)
+            _set_eval_frame(callback)
             return function(*args, **kwargs)
-        except ShortenTraceback as error:
-            set_eval_frame(None)
+        except _ShortenTraceback as error:
+            _set_eval_frame(None)
             raise error.remove_dynamo_frames() from None
         finally:
-            set_eval_frame(prior)
+            _set_eval_frame(prior)
 
-    eval_frame.skip_code(call.__code__)
+    _skip_code(call.__code__)
     functools.update_wrapper(call, compiled)
     call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]  # or Dynamo won't unwrap it
     return call
@@ -62,16 +69,16 @@ def shorten_ways_out(code: CodeType, frame_globals: dict[str, Any]) -> None:
     """For a frame that was just compiled, and calls its graphs by global names."""
     for name in code.co_names:
         if name.startswith("__compiled_fn"):
-            frame_globals[name] = _untraced(eval_frame.innermost_fn(frame_globals[name]))
+            frame_globals[name] = _untraced(_innermost_fn(frame_globals[name]))
 
 
 def _untraced(graph: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        prior = set_eval_frame(None)
+        prior = _set_eval_frame(None)
         try:
             return graph(*args)
         finally:
-            set_eval_frame(prior)
+            _set_eval_frame(prior)
 
-    eval_frame.skip_code(call.__code__)
+    _skip_code(call.__code__)
     return call

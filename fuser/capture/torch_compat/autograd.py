@@ -1,0 +1,114 @@
+"""AOTAutograd, which turns Dynamo's graph into functional ATen graphs, and its partitioner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, Protocol
+from unittest import mock
+
+import functorch.compile
+import torch
+from torch import fx
+
+from fuser.capture.torch_compat.names import holder_of, private, shortcuts_are_on
+from fuser.capture.torch_compat.tracing import TracingContext
+
+_aot_autograd = private("torch._dynamo.backends.common:aot_autograd")
+_partitioners = holder_of("torch._functorch.partitioners:choose_saved_values_set")
+_FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
+_is_any_autocast_enabled = private("torch._C:_is_any_autocast_enabled")
+
+must_recompute = private("torch._functorch.partitioners:must_recompute")
+bytes_of = private("torch._functorch.partitioners:_size_of")
+
+
+def trace(module: fx.GraphModule, inputs: Sequence[Any], **stages: Any) -> Callable[..., Any]:
+    """`stages` are AOTAutograd's compilers, partitioner and decompositions."""
+    if _aot_autograd:
+        return _aot_autograd(keep_inference_input_mutations=True, **stages)(module, inputs)
+    compile_backward = torch.compiler.disable(stages["bw_compiler"])
+    stages["bw_compiler"] = lambda *graph: torch.compiler.disable(compile_backward(*graph))
+    return functorch.compile.aot_module_simplified(
+        module, inputs, keep_inference_input_mutations=True, **stages
+    )
+
+
+def boxed(run: Callable[[list], Any]) -> Callable[[list], Any]:
+    """Has AOTAutograd pass one list of arguments, which `run` may empty."""
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _facts() -> Any:
+    """What AOTAutograd has found out about the graph that is being compiled."""
+    context = TracingContext and TracingContext.try_get()
+    return context and context.fw_metadata
+
+
+def written_inputs(count: int) -> Iterable[int]:
+    """The positions of those that may be written, of the `count` inputs of Dynamo's graph."""
+    if not (facts := _facts()):
+        return range(count)
+    written = [position for position, about in enumerate(facts.input_info) if about.mutates_data]
+    # Where AOTAutograd has merged inputs, its positions aren't the caller's.
+    return range(count) if written and len(facts.input_info) != count else written
+
+
+def decline_donations() -> None:
+    """No kernel overwrites a saved tensor, so AOTAutograd needn't refuse a second backward pass."""
+    if donated := getattr(_facts(), "bw_donated_idxs", None):
+        donated.clear()
+
+
+def static_inputs() -> list[int]:
+    """Parameters and buffers, whose addresses stay the same from call to call."""
+    return list(facts.static_input_indices) if (facts := _facts()) else []
+
+
+def needs_wrappers(module: fx.GraphModule, example_inputs: Sequence[Any], graph: fx.GraphModule) -> bool:
+    """Whether AOTAutograd has anything to do around a call of `graph`, the inference form of `module`."""
+    if not shortcuts_are_on() or not (facts := _facts()):
+        return True
+    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    return bool(
+        _is_any_autocast_enabled()
+        or facts.grad_enabled_mutation is not None
+        or any(type(x) not in (torch.Tensor, torch.nn.Parameter, torch.SymInt) for x in example_inputs)
+        or any(type(x) is not _FakeTensor for x in results)
+        or module.graph.find_nodes(op="get_attr")
+        or len(graph.graph.find_nodes(op="placeholder")) != len(example_inputs)
+        or len(graph.graph.output_node().args[0]) != len(facts.output_info)  # type: ignore[arg-type]
+        or any(x.mutates_data or x.mutates_metadata or x.mutates_storage_metadata for x in facts.input_info)
+        or any(x.mutation_inductor_storage_resize for x in facts.input_info)
+        or any(x.output_type.name != "non_alias" or x.dynamic_dims for x in facts.output_info)
+    )
+
+
+class Passes(Protocol):
+    """The nodes of a joint graph that torch's partitioner has already assigned."""
+
+    inputs: Collection[fx.Node]
+    required_fw_nodes: Collection[fx.Node]
+    required_bw_nodes: Collection[fx.Node]
+
+
+# From a joint graph and its passes: the nodes to save, or None to leave that to torch.
+Chooser = Callable[[fx.Graph, Passes], list[fx.Node] | None]
+
+
+def split(
+    joint: fx.GraphModule, inputs: Any, choose: Chooser, always_saved: Collection[fx.Node], **details: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The forward and the backward graph. Under a memory budget, torch chooses what to save."""
+    if not shortcuts_are_on():
+        return functorch.compile.min_cut_rematerialization_partition(joint, inputs, **details)
+    torchs_choice, names = _partitioners.choose_saved_values_set, {node.name for node in always_saved}
+
+    def choice(graph: fx.Graph, passes: Passes, memory_budget: float = 1) -> list[fx.Node]:
+        if memory_budget == 1 and (chosen := choose(graph, passes)) is not None:
+            return chosen
+        chosen = torchs_choice(graph, passes, memory_budget)  # at a budget of 0, it ignores MUST_SAVE
+        return [*chosen, *(node for node in graph.nodes if node.name in names and node not in chosen)]
+
+    with mock.patch.object(_partitioners, "choose_saved_values_set", choice):  # under Dynamo's lock
+        return functorch.compile.min_cut_rematerialization_partition(joint, inputs, **details)

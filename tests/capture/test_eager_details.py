@@ -1,0 +1,155 @@
+"""Where torch's tracing, or its decompositions, differ from its eager kernels."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fuser
+from tests.support import DEVICE, assert_matches, check, twin
+from tests.training.compare import gradients
+
+
+def written_then_read(x):
+    x[0] = -1.0
+    return x.as_strided((4,), (1,), 0) * 2
+
+
+def updated_then_read(x):
+    x.add_(1)
+    return x.as_strided((2, 3), (5, 1), 2) * 2
+
+
+def written_through(x):
+    x.as_strided((3,), (2,), 1).mul_(3)
+    return x + 1
+
+
+def intermediate_written_then_read(x):
+    y = x * 2
+    y[1:][0] = 7.0
+    return y[2:].as_strided((6,), (1,), 1) + 1
+
+
+STRIDED = [
+    lambda x: x[2:].as_strided((4,), (1,), 0) * 2,
+    lambda x: (x * 2)[2:].as_strided((3, 4), (4, 1), 0) + 1,
+    lambda x: (x * 2)[2:].as_strided((3, 4), (4, 1)) + 1,
+    lambda x: (x * 2).split(2)[1].as_strided((8,), (1,), 0) + 1,
+    written_then_read,
+    updated_then_read,
+    written_through,
+    intermediate_written_then_read,
+]
+
+
+@pytest.mark.filterwarnings("ignore:fuser couldn't compile")
+@pytest.mark.parametrize("fn", STRIDED)
+def test_as_strided_counts_from_the_start_of_the_storage(fn):
+    falls_back = fn is written_through  # AOTAutograd refuses it
+    compiled = torch.compile(fn, backend="fuser", fullgraph=True, options={"fallback": falls_back})
+    for start in (1, 2):  # no guard tells these apart
+        ours = torch.randn(8, 4, device=DEVICE)
+        theirs = ours.clone()
+        with fuser.profile() as seen:
+            result = compiled(ours[start : start + 5])
+        assert_matches((result, ours), (fn(theirs[start : start + 5]), theirs))
+        assert seen.launches or falls_back
+
+
+def with_its_own_strides(x):
+    y = x.roll(1, 2)
+    return y.as_strided((2, 4), (y.stride(0), y.stride(2))) * 2
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.roll(1, 2).as_strided((6, 7), (5, 1), 2) * 2, with_its_own_strides]
+)
+def test_as_strided_of_a_result_whose_strides_tracing_gets_wrong(fn):
+    check(fn, torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last))
+
+
+def pointwise_ops(x, other):
+    return (
+        *(torch.logical_xor(other, x.half()), torch.logical_and(x, other), torch.add(x, other, alpha=2)),
+        *(torch.sub(other, x, alpha=3), torch.copysign(other, x), torch.xlogy(other, x), other // x),
+        *(torch.lerp(other, x, 0.5), torch.addcmul(other, x, other), torch.where(other > 0, x, other)),
+        *(torch.clamp(other, min=x), torch.logaddexp(other, x), torch.heaviside(other, x), other > x.int()),
+    )
+
+
+@pytest.mark.parametrize("shape", [(), (5, 1), (4, 1, 1)])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda: torch.rand(3, 5, 4).permute(2, 1, 0),
+        lambda: torch.rand(5, 8, 3).transpose(0, 1)[::2],
+        lambda: torch.rand(3, 4).t().unsqueeze(1).expand(4, 5, 3),
+    ],
+)
+def test_strides_beside_a_broadcast_operand(layout, shape):
+    check(pointwise_ops, layout(), torch.rand(shape))
+
+
+def test_gradients_at_nan_and_at_the_bends():
+    def fn(x):
+        ones = torch.ones_like(x[0])
+        functions = [F.elu, F.celu, F.selu, F.hardswish, F.hardtanh, F.relu6, F.hardsigmoid, F.leaky_relu]
+        functions += [F.softplus, F.softshrink, F.relu, lambda x: F.elu(x * 1, inplace=True)]
+        functions += [lambda x: F.smooth_l1_loss(x, ones, reduction="none")]
+        functions += [lambda x: F.soft_margin_loss(x, ones, reduction="none")]
+        return [function(row) for function, row in zip(functions, x)]
+
+    # Long rows, since before torch 2.16 eager's scalar tail differs from its vectors.
+    x = torch.tensor([math.nan, -3, 3, -1, 1, 0, 6, 0.25] * 8, device=DEVICE).repeat(14, 1).requires_grad_()
+    with fuser.profile() as seen:
+        got = gradients(fuser.jit(fn)(x), [x])
+    assert_matches(got, gradients(fn(x), [x]))
+    assert seen.launches
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear"])
+def test_a_scale_factor_that_keeps_or_doubles_a_length(mode):
+    def fn(*images):
+        return [
+            F.interpolate(x, scale_factor=scales[: x.dim() - 2], mode=names[x.dim()])
+            for x, scales in itertools.product(images, [(1.2, 2.1, 2), (2.2, 1.1, 1.5)])
+        ]
+
+    names = {3: mode, 4: mode.replace("linear", "bilinear"), 5: mode.replace("linear", "trilinear")}
+    volume = torch.randn(1, 4, 5, 2, 4).movedim(-1, 1)
+    check(fn, torch.randn(1, 2, 4), torch.randn(1, 2, 4, 5), torch.randn(1, 1, 4, 130), volume)
+
+
+def selected_rows(loss):
+    return lambda x, labels: loss(x[labels >= 0], labels[labels >= 0])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        F.cross_entropy,
+        lambda x, labels: x.softmax(1).square().sum(),
+        lambda x, labels: F.logsigmoid(x).sum() + F.elu(x.t()).copysign(x.t()).sum(),
+        lambda x, labels: F.dropout(x.t(), 1e-12).sum() + F.layer_norm(x, [5]).flip(1).exp().sum(),
+    ],
+)
+def test_training_on_rows_that_a_mask_picks(loss):
+    fn = selected_rows(loss)
+    args = (
+        torch.randn(6, 5, device=DEVICE, requires_grad=True),
+        torch.tensor([0, -1, 4, 2, -1, 2], device=DEVICE),
+    )
+    compiled = torch.compile(fn, backend="fuser", fullgraph=True, options={"fallback": True})
+    with fuser.profile() as seen:
+        got = compiled(*args)
+    want = fn(*map(twin, args))
+    assert_matches((got, gradients(got, args)), (want, gradients(fn(*args), args)))
+    assert seen.launches and "the whole graph" not in {fallback.op for fallback in seen.fallbacks}
+
+
+def test_a_complex_number_beside_a_real_tensor():
+    seen = check(lambda x: (x == 1j, x != 1 + 0j, x + 1), torch.arange(3.0), fallback=True)
+    assert {fallback.reason for fallback in seen.fallbacks} == {"kernels don't take complex numbers"}
