@@ -141,3 +141,9 @@ def test_every_lane_adds_though_all_add_the_same_to_one_place():
 
     check(repeated, torch.randn(4), torch.tensor([3, 0, 3, 1]))
     check(lambda x, i: x.scatter_add(0, i.expand(131), torch.ones(131)), torch.randn(4), torch.tensor([2]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scan_down_columns_reads_a_value_of_each_row_as_it_goes(dynamic):
+    x, w = torch.rand(20_000, 12) / 100, torch.rand(20_000, 1)
+    check(lambda x, w: (x * w.sqrt()).cumsum(0) * w, x, w, kernels=["scan"], dynamic=dynamic)

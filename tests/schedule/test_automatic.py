@@ -145,3 +145,9 @@ def test_a_long_chain_of_arithmetic_is_not_unrolled():
     [kernel] = fuser.explain(chain, torch.empty(4096, 4096, device="meta")).kernels
     assert kernel.ptx.count("ex2.approx") <= 2 * 200
     check(chain, torch.randn(1000))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_scan_of_symbolic_length_takes_broadcast_operands(dim):
+    x, w, v = torch.randn(24, 40), torch.randn(24, 1), torch.randn(40)
+    check(lambda x, w, v: (x * w + v).cumsum(dim) * w, x, w, v, dynamic=True, launches=1)

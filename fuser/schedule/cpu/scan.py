@@ -24,7 +24,8 @@ class Scan:
             s.parallelize(nest, row, "block.x")
             tile(s, nest, col, ("step", None), ("lane", lanes, "thread.x"))
         else:
-            nest = s.nest(*digits[col], row)
+            # The row loop is outermost, so that a value which lacks the columns can be computed in it.
+            nest = s.nest(row, *digits[col])
             s.parallelize(nest, self.vectors.strips(s, nest, digits[col], lanes)[0], "block.x")
         s.transform_like(nest, stages_along(s, [row, *digits[col]]))
         return self.vectors.finish(s, traits, digits)
