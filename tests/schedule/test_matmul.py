@@ -252,3 +252,32 @@ def test_full_sizes_compile_to_tensor_cores_within_limits(shape, arch):
     (kernel,) = fuser.explain(int4_linear if shape else batched.fn, *args, arch=arch, matmul="fused").kernels
     assert kernel.spill_bytes == 0 and kernel.shared_bytes <= GPUS[arch].shared_bytes
     assert re.search("HG?MMA", disassemble(kernel.cubin))
+
+
+OVERLAPPING = {
+    "rows": lambda m, k: randn(1, k).expand(m, k),
+    "columns": lambda m, k: randn(m, 1).expand(m, k),
+    "one element": lambda m, k: randn(1, 1).expand(m, k),
+    "windows": lambda m, k: randn(m + k - 1).unfold(0, k, 1),
+    "aligned windows": lambda m, k: randn(8 * m + k - 8).unfold(0, k, 8),
+}
+
+
+@pytest.mark.parametrize(("arch", "m", "k"), [("sm_80", 9, 32), ("sm_90", 64, 128)])
+@pytest.mark.parametrize("layout", OVERLAPPING)
+def test_expanded_and_overlapping_operands(layout, arch, m, k):
+    def products(x, w):
+        return x @ x.mT + x @ w.mT + w @ x.mT
+
+    run(products, OVERLAPPING[layout](m, k), randn(m, k), arch=arch, launches=3)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_operands_that_are_one_computed_value_or_share_a_batch(arch):
+    def gram(x):
+        return x.relu() @ x.relu().mT
+
+    run(gram, randn(3, 1, 40).expand(3, 20, 40), arch=arch)
+    run(lambda x: x @ x.mT, randn(1, 64, 128).expand(2, 64, 128), arch=arch)
+    run(lambda x: x @ x.mT, randn(2, 1, 1).expand(2, 5, 32), arch=arch)
+    run(lambda x: torch.ones_like(x) @ torch.ones_like(x).mT * x[0, 0], randn(9, 32), arch=arch)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser.ir.dag import in_order
-from fuser.ir.fusion import Fusion, Load, Reduction, Store, Value, ValueBuilder
+from fuser.ir.fusion import Apply, Fusion, Load, Reduction, Store, Value, ValueBuilder
 from fuser.ir.index import Axis, Variable
 from fuser.schedule.cuda.tiling import finish
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
@@ -43,7 +43,10 @@ def oriented(fusion: Fusion, m: Axis, n: Axis, swapped: bool) -> Fusion:
     def rule(b: ValueBuilder, old: Value, new: Value) -> Value | None:
         if not isinstance(new, Reduction):
             return None
-        return b.add(replace(new, operands=new.operands[::-1] if swapped else new.operands, spans=(m, n)))
+        left, right = new.operands[::-1] if swapped else new.operands
+        if left is right:  # neither has its own axis, but threads hold different elements of each
+            right = b.add(Apply(right.dtype, (right,), "copy"))
+        return b.add(replace(new, operands=(left, right), spans=(m, n)))
 
     return fusion.rewrite(rule)
 
