@@ -6,6 +6,7 @@ Index maps appear only where memory is touched, in Load and Store.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -67,8 +68,8 @@ class Value:
         return {f.name: getattr(self, f.name) for f in fields(self)[3:]}
 
     def signature(self, name: Callable[[Value], Any]) -> tuple:
-        # By repr, so that 0.0 differs from -0.0 and NaN equals itself.
-        attributes = [repr(a) if isinstance(a, float) else a for a in self.attributes().values()]
+        # By their bits, so that 0.0 differs from -0.0 and NaN equals itself.
+        attributes = [struct.pack("d", a) if isinstance(a, float) else a for a in self.attributes().values()]
         return (type(self), self.dtype, *map(name, self.operands), *attributes)
 
 

@@ -15,6 +15,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.fusion import Fusion
 from fuser.ir.index import Expr
 from fuser.ir.program import Sizes
+from fuser.ir.subnormals import keeping_subnormals
 from fuser.options import Options
 from fuser.runtime.generator import Generated, Generator
 from fuser.runtime.specialize import Factors, Specializer, quotient_of
@@ -37,6 +38,7 @@ class Variant:
     error: Exception | None = None
 
     @classmethod
+    @keeping_subnormals()
     def of(cls, schedule: Schedule, scheduler: str, dtype: torch.dtype, generator: Generator) -> Variant:
         generated = generator.generate(schedule, scheduler.replace(" ", "_").replace("-", "_"), dtype)
         return cls(generator, scheduler, schedule.flow.fusion, generated, schedule.flow.axes.requirements)
@@ -76,6 +78,7 @@ class SizedVariant:
         return launch
 
 
+@keeping_subnormals()
 def compile_variants(variants: Sequence[Variant]) -> None:
     """Compile those that are new, all at once. A failure is left in its variant."""
     pending = [variant for variant in dict.fromkeys(variants) if not variant.binaries and not variant.error]
@@ -130,6 +133,7 @@ class KernelCache:
             self._traits[factors, alignments] = Traits(self.fusion.specialized(multiples, alignments))
         return self._traits[factors, alignments]
 
+    @keeping_subnormals()
     def _generate(self, traits: Traits, heuristic: Heuristic, index_dtype: torch.dtype) -> Variant:
         with scope("schedule", scheduler=heuristic.name):
             schedule = heuristic.apply(traits)
