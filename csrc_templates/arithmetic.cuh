@@ -28,6 +28,13 @@ __device__ __forceinline__ T shift_right(T a, T b) {
   return (unsigned long long)b < 8 * sizeof(T) ? T(a >> b) : T(a < T(1) && a != T(0) ? -1 : 0);
 }
 
+// NVRTC turns a 64-bit sum with small products in it into dp2a or dp4a, whose 32 bits overflow.
+// It can't where the terms come from here.
+__device__ __forceinline__ long long opaque(long long x) {
+  asm("" : "+l"(x));
+  return x;
+}
+
 template <class T>
 __device__ __forceinline__ T approximate_exp(T x) {
   if constexpr (sizeof(T) == 4) {
@@ -45,11 +52,6 @@ __device__ __forceinline__ T approximate_reciprocal(T x) {
     return x;
   }
   return 1 / x;
-}
-
-__device__ __forceinline__ float approximate_div(float a, float b) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
 }
 
 // 1 + erf(x), to 2e-7. The polynomial is a minimax fit of log2(erfc(|x|)) / |x|.

@@ -7,6 +7,8 @@ from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from fuser.codegen.cuda_scalars import TYPES, literal, operation, unwrapped
 from fuser.codegen.device_library import helpers_for
 from fuser.codegen.wgmma import warpgroup_helpers
@@ -20,25 +22,28 @@ from fuser.lower.parameters import divides_by_multiplying
 from fuser.schedule.stage import CLUSTER, THREADS
 
 MAX_STATIC_SHARED = 48 * KIB
+# A compiler contracts by a product's uses, which differ between the kernels that compute one value.
+NO_CONTRACTION = "#pragma STDC FP_CONTRACT OFF"
 
 
-def print_cuda(kernel: Kernel, gpu: Gpu, static_shared: bool, overlaps: bool) -> tuple[str, str]:
+def print_cuda(kernel: Kernel, gpu: Gpu, static_shared: bool, overlaps: bool, fma: bool) -> tuple[str, str]:
     """The kernel's name, which ends in a hash of its text, and its source."""
-    printer = _Printer(kernel, overlaps)
+    printer = _Printer(kernel, overlaps, fma)
     body, head = printer.body(static_shared), printer.head(gpu)
     name = f"{kernel.label}_{hashlib.sha256(f'{head}{body}'.encode()).hexdigest()[:8]}"
     code = f"{head[0]} {name}(\n    {head[1]}) {{\n{body}\n}}\n"
     index, made = TYPES[kernel.index_dtype], warpgroup_helpers(kernel)
     typedefs = f"typedef {index} index_t;\ntypedef unsigned {index} uindex_t;"
-    return name, "\n\n".join([typedefs, *helpers_for(code + "".join(made)), *made, code])
+    return name, "\n\n".join([NO_CONTRACTION, typedefs, *helpers_for(code + "".join(made)), *made, code])
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel, overlaps: bool) -> None:
-        self.kernel, self.overlaps = kernel, overlaps
+    def __init__(self, kernel: Kernel, overlaps: bool, fma: bool) -> None:
+        self.kernel, self.overlaps, self.fma = kernel, overlaps, fma
         self.lines: list[str] = []
         self.host = {value: variable.name for variable, value in kernel.scalars.items()}
         self.names: ChainMap[Atom, str] = ChainMap({a: _identifier(a) for a in kernel.dimensions.values()})
+        self.from_data: set[Atom] = set()
         self.temporaries = 0
         self.writes = Counter(buffer for statement in kernel.body for buffer in ir.writes_of(statement))
 
@@ -153,6 +158,7 @@ class _Printer:
                     self._line("return;")
                 self._line("}")
             case ir.Bind():
+                self.from_data.add(statement.variable)
                 self.names[statement.variable] = name = _identifier(statement.variable)
                 self._line(f"const index_t {name} = {unwrapped(self._scalar(statement.value))};")
             case ir.Loop():
@@ -205,16 +211,22 @@ class _Printer:
                     else f"({self._mask(scalar.mask)} ? {text} : {literal(0, scalar.dtype)})"
                 )
             case ir.Call():
-                return operation(
-                    scalar.op, [self._scalar(arg) for arg in scalar.args], scalar.args[0].dtype, scalar.dtype
-                )
+                op = "fma" if scalar.op == "multiply_add" and self.fma else scalar.op
+                args = [self._scalar(arg) for arg in scalar.args]
+                return operation(op, args, scalar.args[0].dtype, scalar.dtype)
         raise AssertionError(f"can't print {scalar}")
 
     def _mask(self, mask: Mask) -> str:
         return mask.format(self._index)
 
     def _index(self, index: Expr) -> str:
-        return index.format(self._atom)
+        is_wide = self.kernel.index_dtype == torch.int64 and not 0 <= index.low <= index.high < 2**31
+        return index.format(self._wide_atom if is_wide and len(index.terms) > 2 else self._atom)
+
+    def _wide_atom(self, atom: Atom) -> str:
+        """Quotients, remainders and indices from data may be known to be 8 or 16 bits wide: see `opaque`."""
+        may_be_narrow = not atom.is_size and (isinstance(atom, Binary) or atom in self.from_data)
+        return f"opaque({self._atom(atom)})" if may_be_narrow else self._atom(atom)
 
     def _atom(self, atom: Atom) -> str:
         """A division gets a line and a name of its own, the first time that a scope needs it."""

@@ -78,6 +78,8 @@ def _integer(op: str, args: Sequence[str], dtype: torch.dtype) -> str | None:
     own, unsigned = TYPES[dtype], "unsigned long long" if dtype == torch.int64 else "unsigned"
     if op == "not":
         return f"!{args[0]}" if dtype == torch.bool else f"({own})~{args[0]}"
+    if op in ("add", "sub") and dtype == torch.int64:
+        args = [f"opaque({unwrapped(arg)})" for arg in args]
     if op in ("add", "sub", "mul"):
         return f"({own})(({unsigned}){args[0]} {_INFIX[op]} {args[1]})"
     if op in ("neg", "abs"):
@@ -109,8 +111,8 @@ def operation(op: str, args: Sequence[str], source: torch.dtype, dtype: torch.dt
         return f"({args[0]} ? {args[1]} : {args[2]})"
     if not dtype.is_floating_point and op not in ops.COMPARISONS and (text := _integer(op, args, dtype)):
         return text
-    if op == "sub":  # never contracted, or `x * scale - maximum` wouldn't be zero at the maximum
-        return f"__{'f' if dtype == torch.float32 else 'd'}sub_rn({', '.join(map(unwrapped, args))})"
+    if op == "multiply_add":
+        return f"({args[0]} * {args[1]} + {args[2]})"
     if op in _INFIX:
         return f"({args[0]} {_INFIX[op]} {args[1]})"
     if op == "neg":

@@ -187,7 +187,9 @@ def _circular(name: str, x: Vector) -> Vector:
             return top / is_even.select(cosine, -sine)
         return (top.bits() ^ ((quarter & 2) << 30)).bits(x.dtype)
 
-    result = x.code.either((~(abs(x) > MAX_REDUCED_ANGLE)).all(), x, reduced, lambda: libm(name, x))
+    # Only the large lanes take libm's result, so that no lane's depends on its neighbours.
+    near, is_large = reduced(), abs(x) > MAX_REDUCED_ANGLE
+    result = x.code.either((~is_large).all(), x, lambda: near, lambda: is_large.select(libm(name, x), near))
     return result if name == "cos" else _is_tiny(x).select(x, result)
 
 
@@ -226,7 +228,9 @@ def libm(name: str, *operands: Vector) -> Vector:
     code, result = x.code, x.code.slot(x.type)
     with code.loop("lane", "0", str(x.lanes)) as (lane, _end):
         function = name + "f" * (x.dtype == torch.float32)
-        value = code.call(x.element, function, *(f"{x.element} {operand.lane(lane)}" for operand in operands))
+        arguments = (f"{x.element} {operand.lane(lane)}" for operand in operands)
+        # LLVM would fold a known function of a constant, to other bits than libm's.
+        value = code.call(x.element, function, *arguments, attributes="nobuiltin")
         place = code.let(f"getelementptr {x.element}, ptr {result}, i64 {lane}")
         code.add(f"store {x.element} {value}, ptr {place}")
     return x.like(f"load {x.type}, ptr {result}")

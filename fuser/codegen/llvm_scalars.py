@@ -163,7 +163,7 @@ _OPERATIONS: dict[str, Callable[..., Vector]] = {
     "round_to_float16": lambda x: _from_half(_to_narrow(cast(x, torch.float32), torch.float16)),
     "round_to_bfloat16": lambda x: (_bfloat16_bits(cast(x, torch.float32)) & -0x10000).bits(torch.float32),
     "approximate_reciprocal": _reciprocal,
-    "approximate_div": operator.truediv,
+    "multiply_add": lambda a, b, c: a * b + c,
     "approximate_exp": llvm_math.exp,
     "approximate_one_plus_erf": lambda x: llvm_math.erf(x) + 1,
 }

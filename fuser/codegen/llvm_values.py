@@ -62,10 +62,10 @@ class Code:
         self.add(instruction)
         self.start(self.name("unreached"))
 
-    def call(self, result: str, function: str, *arguments: str) -> str:
+    def call(self, result: str, function: str, *arguments: str, attributes: str = "") -> str:
         """Each argument is its type, a space and its value."""
         types = (text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in arguments)
-        self.globals[f"declare {result} @{function}({', '.join(types)})"] = None
+        self.globals[f"declare {result} @{function}({', '.join(types)}) {attributes}".rstrip()] = None
         instruction = f"call {result} @{function}({', '.join(arguments)})"
         return self.let(instruction) if result != "void" else self.add(instruction) or ""  # type: ignore[func-returns-value]
 
@@ -281,8 +281,10 @@ class Vector:
         return (self < limit).select(limit, self)
 
     def times_plus(self, factor: Operand, addend: Operand) -> Vector:
-        """In one rounding where the CPU can, and otherwise in two."""
-        return self.intrinsic("fmuladd", factor, addend)
+        """In one rounding where the CPU can, and otherwise in two: also where LLVM folds constants."""
+        if "fma" in self.code.cpu.features or not self.code.cpu.triple.startswith("x86"):
+            return self.intrinsic("fma", factor, addend)
+        return self * factor + addend
 
 
 Operand = Vector | Number

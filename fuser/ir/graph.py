@@ -161,6 +161,10 @@ class Relayout(Tensor):
 
     pieces: tuple[Piece, ...]
 
+    def keeps(self, source: Tensor, piece: Piece) -> bool:
+        """Whether the piece leaves elements where they are, as those around an overwritten slice do."""
+        return source.shape == self.shape and piece.read.indices == identity(self.shape)
+
 
 @dataclass(frozen=True)
 class Lookup:
@@ -251,9 +255,14 @@ def apply(op: str, *operands: Operand) -> Tensor:
     aligned, dtype = _aligned(operands, shape, op), tensors[0].dtype
     if op in ops.COMPARISONS:
         return Pointwise(shape, torch.bool, aligned, op)
-    if op not in (*ops.ARITHMETIC, *(ops.FLOAT_ONLY if dtype.is_floating_point else ops.INTEGER_ONLY)):
+    own = (*ops.FLOAT_ONLY, *ops.RELAXED) if dtype.is_floating_point else ops.INTEGER_ONLY
+    if op not in (*ops.ARITHMETIC, *own):
         raise ScheduleError(f"there is no operation {op!r} on {dtype}")
     return Pointwise(shape, aligned[0].dtype, aligned, op).to(dtype)
+
+
+def multiply_add(a: Operand, b: Operand, c: Operand) -> Tensor:
+    return apply("multiply_add", a, b, c)
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:

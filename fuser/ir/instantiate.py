@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -62,13 +63,16 @@ class Instantiator(ValueBuilder):
         raise AssertionError(f"a {type(tensor).__name__} can't be computed in line")
 
     def _choose_piece(self, tensor: graph.Relayout, here: dict[Variable, Expr], mask: Mask) -> Value:
+        parts = [(s, p, p.read.mask.substitute(here)) for s, p in zip(tensor.operands, tensor.pieces)]
+        parts = [part for part in parts if mask & part[2] != NEVER]
+        # A source that is kept on both sides of a slice is computed once, or each overwrite would double it.
+        kept = Counter(source for source, piece, _ in parts if tensor.keeps(source, piece))
         result = None
-        for source, piece in reversed(list(zip(tensor.operands, tensor.pieces))):
-            inside = piece.read.mask.substitute(here)
-            if mask & inside == NEVER:
-                continue
-            value = self.value(source, substitute_all(piece.read.indices, here), mask & inside)
-            if result is not None and inside != ALWAYS:
+        for source, piece, inside in reversed(parts):
+            is_shared = kept[source] > 1 and tensor.keeps(source, piece)
+            indices = substitute_all(piece.read.indices, here)
+            value = self.value(source, indices, mask if is_shared else mask & inside)
+            if result not in (None, value) and inside != ALWAYS:
                 condition = self.add(Condition(torch.bool, self._checks_of(inside), inside))
                 value = self.apply("where", condition, value, result)
             result = value

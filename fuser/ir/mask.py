@@ -67,6 +67,9 @@ def nonnegative(*bounds: Expr) -> Mask:
             varying = bound - bound.constant
             if varying not in tightest or bound.constant < tightest[varying].constant:
                 tightest[varying] = bound
+    # `i < 3` and `i >= 5` may each hold, but not both.
+    if any(-v in tightest and b.constant + tightest[-v].constant < 0 for v, b in tightest.items()):
+        return NEVER
     return Mask(tuple(tightest.values()))
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from fuser.ir.subnormals import keeping_subnormals
+
 Number = bool | int | float
 
 FLOATS = (torch.float32, torch.float64)
@@ -23,6 +25,10 @@ FLOAT_ONLY = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
+# What lowerings may use within one op. Nothing after them contracts or approximates, so a value has the same
+# bits in every kernel that computes it. `multiply_add` rounds once or twice, as the target and options say.
+# The approximations have float32's error, and flush subnormal results.
+RELAXED = ("multiply_add", "approximate_exp", "approximate_reciprocal", "approximate_one_plus_erf")
 # Besides these: `where`; `copy`, which gives its first operand; `cast` and `bitcast` to any type; and
 # `philox(key, counter, word)`,
 # one int32 word of Philox4x32-10 under an int64 key and counter.
@@ -53,6 +59,7 @@ def part_dtypes(kind: str, operands: list[torch.dtype]) -> list[torch.dtype]:
     return operands if kind in ("argmin", "argmax") else operands[:1] * REDUCTION_PARTS[kind]
 
 
+@keeping_subnormals()
 def convert(value: Number, dtype: torch.dtype) -> Number:
     """The number that a cast to `dtype` gives."""
     if dtype == torch.bool:

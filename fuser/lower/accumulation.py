@@ -29,11 +29,11 @@ def _over(b: Builder, run: Sequence[Axis]) -> Iterator[Expr]:
         )
 
 
-def _total(b: Builder, name: str, kind: str, run: Sequence[Axis], term: Scalar) -> Scalar:
-    total = Accumulator(b, kind, [b.declare(name, term.dtype)])
+def _total(b: Builder, name: str, kind: str, run: Sequence[Axis], *term: Scalar) -> Scalar:
+    total = Accumulator(b, kind, [b.declare(name, term[0].dtype)])
     total.clear()
     with _over(b, run):
-        total.absorb(ZERO, [term])
+        total.set(ZERO, combiners.update(b, kind, total.get(ZERO), term))
     return total.get(ZERO)[0]
 
 
@@ -52,9 +52,8 @@ def summarize(b: Builder, kind: str, run: Sequence[Axis], element: Scalar, guard
     count = _total(b, "count", "sum", run, b.select(guard, b.literal(1, dtype), b.literal(0, dtype)))
     share = b.call("approximate_reciprocal", b.call("maximum", count, 1))
     mean = b.let("mean", b.call("mul", _total(b, "total", "sum", run, x), share))
-    deviation = b.call("sub", x, mean)
-    square = b.select(guard, b.call("mul", deviation, deviation), b.literal(0, dtype))
-    return mean, _total(b, "squares", "sum", run, square), count
+    deviation = b.select(guard, b.call("sub", x, mean), b.literal(0, dtype))
+    return mean, _total(b, "squares", "sum", run, deviation, deviation), count
 
 
 def carry_depth(flow: Dataflow, stage: Stage) -> int:

@@ -36,6 +36,8 @@ def update(b: Builder, kind: str, state: State, element: State) -> State:
     if kind == "dot":
         wide = [e if e.dtype == torch.float32 else b.call("cast", e, dtype=torch.float32) for e in element]
         return [b.call("fma", *wide, state[0])]
+    if kind == "sum" and len(element) == 2:  # the factors of its term
+        return [b.call("multiply_add", *element, state[0])]
     if kind == "welford":
         mean, squares, count = state
         count = b.let("count", b.call("add", count, 1))
@@ -69,8 +71,9 @@ def _welford(b: Builder, left: State, right: State) -> State:
     )
     delta = b.let("delta", b.call("sub", right[0], left[0]))
     step = b.let("step", b.call("mul", delta, share))
-    between = b.let("between", b.call("mul", step, b.call("mul", delta, left[2])))
-    return b.call("add", left[0], step), b.call("add", b.call("add", left[1], right[1]), between), count
+    within = b.call("add", left[1], right[1])
+    squares = b.let("squares", b.call("multiply_add", step, b.call("mul", delta, left[2]), within))
+    return b.call("multiply_add", delta, share, left[0]), squares, count
 
 
 def _softmax(b: Builder, left: State, right: State) -> State:

@@ -212,6 +212,7 @@ class Emitter:
                         place, summarize(b, value.kind, stage.serial[-stage.batched :], operands[0], guard)
                     )
                     return
+                operands = self._factors_of_term(stage) or operands
                 step = combiners.combine if stage.merges else combiners.update
                 # The guard masks the accumulation, not only the loads: exp(0) isn't 0.
                 accumulator.set(place, step(b, value.kind, accumulator.get(place), operands), guard)
@@ -235,6 +236,21 @@ class Emitter:
         place, mask = self.indexer.own_place(stage)
         for buffer, result in zip(self.buffers[stage], results):
             b.write(buffer, place, result, mask)
+
+    def _factors_of_term(self, stage: Stage) -> list[Scalar]:
+        """Those of a float sum's term, if that is a product which the thread has just computed.
+
+        Contracting here is safe: a sum is computed once, and its schedule decides its rounding anyway.
+        """
+        assert isinstance(stage.value, fusion.Reduction)
+        if stage.value.kind != "sum" or not stage.value.dtype.is_floating_point or not stage.producers:
+            return []
+        [term] = stage.producers
+        is_product = isinstance(term.value, fusion.Apply) and term.value.op == "mul"
+        is_at_hand = term.memory == "local" and term.loops == stage.loops and term.depth == len(stage.serial)
+        if not (is_product and is_at_hand and term.parallel == stage.parallel):
+            return []
+        return [self._operand(factor, term) for factor in term.operands]
 
     def _checked(self, index: Scalar, check: fusion.Check, mask: Mask) -> Scalar:
         b = self.b

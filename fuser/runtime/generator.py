@@ -65,13 +65,9 @@ class CudaGenerator:
         with scope("lower", kernel=label):
             kernels = lower(schedule, label, index_dtype)
         dump(self.options, "kernel_ir", label, lambda: "\n".join(map(listing, kernels)))
+        settings = (self.target.gpu, self.options.static_shared, self._overlaps, self.options.fma)
         with scope("print", kernel=label):
-            return [
-                Generated(
-                    k, Source(*print_cuda(k, self.target.gpu, self.options.static_shared, self._overlaps))
-                )
-                for k in kernels
-            ]
+            return [Generated(kernel, Source(*print_cuda(kernel, *settings))) for kernel in kernels]
 
     def launch_spec(self, kernel: Kernel, sizes: Mapping[Variable, int]) -> LaunchSpec:
         verify_limits(kernel, sizes, self.target.gpu)

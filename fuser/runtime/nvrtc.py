@@ -17,6 +17,7 @@ from fuser.options import Options
 from fuser.runtime.target import Binary, Source
 
 CU12_REMEDY = 'install fuser with its cu12 extra (pip install ".[cu12]") beside a CUDA 12 build of torch'
+_FORBIDS_CONTRACTION = re.compile(r"^#pragma STDC FP_CONTRACT OFF$", re.MULTILINE)
 
 
 @functools.cache
@@ -92,6 +93,8 @@ def flags(capability: int, options: Options) -> tuple[str, ...]:
 
 def compile_source(source: Source, flags: Sequence[str]) -> Binary:
     """Compile one kernel. NVRTC releases the GIL, so threads run this in parallel."""
+    if _FORBIDS_CONTRACTION.search(source.text):  # NVRTC ignores the pragma, and has a flag for it
+        flags = [*(flag for flag in flags if not flag.startswith("--fmad=")), "--fmad=false"]
     [program] = _call("nvrtcCreateProgram", source.text.encode(), f"{source.name}.cu".encode(), 0, [], [])
     try:
         [status] = _api().nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])

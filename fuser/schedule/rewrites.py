@@ -11,8 +11,8 @@ from fuser.ir.fusion import Apply, Constant, Fusion, Index, Part, Reduction, Val
 from fuser.ir.index import Axis, product
 
 
-def _is(value: Value, op: str) -> bool:
-    return isinstance(value, Apply) and value.op == op
+def _is(value: Value, *names: str) -> bool:
+    return isinstance(value, Apply) and value.op in names
 
 
 def _reduction_of(value: Value, kind: str) -> Reduction | None:
@@ -45,7 +45,8 @@ def two_pass_variance(fusion: Fusion, along: Axis | None = None) -> Fusion:
 def _subtracted_maximum(value: Value) -> Value | None:
     """The maximum, if the value is sum(exp(x - max(x)))."""
     total = _reduction_of(value, "sum")
-    if total and _is(term := total.operands[0], "exp") and _is(difference := term.operands[0], "sub"):
+    is_exponential = total and _is(total.operands[0], "exp", "approximate_exp")
+    if total and is_exponential and _is(difference := total.operands[0].operands[0], "sub"):
         peak = _reduction_of(difference.operands[1], "max")
         if peak and peak.over == total.over and peak.operands[0] is difference.operands[0]:
             return difference.operands[1]
@@ -67,41 +68,6 @@ def online_softmax(fusion: Fusion) -> Fusion:
         return None
 
     return fusion.rewrite(rule)
-
-
-# A small relative error in an operand of these stays small, or is no worse than float32's own cancellation.
-# `log` and the roots aren't among them: they would blow up a flush to zero, or an `x / x` that isn't 1.
-_SMOOTH = {"add", "sub", "mul", "div", "neg", "abs", "fma", "exp", "tanh", "erf"}
-
-
-def _is_sum_with_maximum(value: Value) -> bool:
-    parts = value.operands if _is(value, "add") else (value,)  # as `online_softmax` leaves it
-    return bool(_subtracted_maximum(value) or _reduction_of(parts[0], "softmax"))
-
-
-def _rounded_later(fusion: Fusion) -> set[Value]:
-    """The float32 values that reach memory only smoothly, and through a cast to a narrow float."""
-    exact: set[Value] = set()
-    for value in reversed(fusion.values):
-        if _is(value, "cast") and value.dtype in ops.NARROW_FLOATS:
-            continue
-        is_smooth = isinstance(value, Part | Reduction) or (isinstance(value, Apply) and value.op in _SMOOTH)
-        # A softmax's sum is at least 1, so its logarithm is safe.
-        is_smooth |= _is(value, "log") and _is_sum_with_maximum(value.operands[0])
-        if (
-            value in exact
-            or not (is_smooth or _is(value, "where"))
-            or getattr(value, "kind", "").startswith("arg")
-        ):
-            exact.update(value.operands)
-    return {value for value in fusion.values if value not in exact and value.dtype == torch.float32}
-
-
-def _one_plus(value: Value, op: str) -> Value | None:
-    """x, if the value is op(x) + 1."""
-    if _is(value, "add") and _is(value.operands[0], op) and getattr(value.operands[1], "value", None) == 1:
-        return value.operands[0].operands[0]
-    return None
 
 
 def _is_representable(value: Value, dtype: torch.dtype) -> bool:
@@ -138,8 +104,7 @@ def _has_exact_reciprocal(number: float) -> bool:
 
 
 def cheaper_arithmetic(fusion: Fusion) -> Fusion:
-    """Approximations whose error is far below a 16-bit result's rounding, and casts that pair up."""
-    loose = _rounded_later(fusion)
+    """Casts that pair up, and products for exact quotients. No result changes by a bit."""
 
     def rule(b: ValueBuilder, old: Value, new: Value) -> Value | None:
         if not isinstance(new, Apply):
@@ -149,12 +114,6 @@ def cheaper_arithmetic(fusion: Fusion) -> Fusion:
             return _widened(b, first)
         if new.op == "div" and isinstance(last, Constant) and _has_exact_reciprocal(last.value):
             return b.apply("mul", first, b.constant(1 / last.value, last.dtype))
-        if old not in loose:
-            return None
-        if new.op == "div" and _one_plus(old.operands[1], "exp"):
-            return b.apply("mul", first, b.apply("approximate_reciprocal", last))
-        if _one_plus(old, "erf"):
-            return b.apply("approximate_one_plus_erf", first.operands[0])
-        return b.apply(f"approximate_{new.op}", *new.operands) if new.op in ("exp", "div") else None
+        return None
 
     return fusion.rewrite(rule)

@@ -5,6 +5,7 @@ Being a root costs no memory traffic by itself: a root whose readers all join it
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -33,7 +34,7 @@ MAX_REPEATED_WORK = 64  # this bound keeps code size linear in the depth of the 
 MAX_BROADCAST_WORK = 16
 MIN_RUN = 256
 LARGE = 1 << 20  # elements; below this, a launch costs more than arithmetic does
-CHEAP_OPS = {*ops.ARITHMETIC, *ops.COMPARISONS, *ops.INTEGER_ONLY, "where", "fma", "bitcast"}
+CHEAP_OPS = {*ops.ARITHMETIC, *ops.COMPARISONS, *ops.INTEGER_ONLY, "where", "fma", "multiply_add", "bitcast"}
 ALWAYS_ROOTS = (Reduce, Scan, Scatter)
 
 
@@ -50,11 +51,24 @@ def is_view(tensor: Tensor) -> bool:
     return isinstance(tensor, Relayout) and len(tensor.pieces) == 1
 
 
+def _reads_of(tensor: Tensor) -> list[Tensor]:
+    """Its operands, each once for every index map through which it is read."""
+    if isinstance(tensor, Relayout):
+        parts = list(zip(tensor.operands, tensor.pieces))
+        kept = dict.fromkeys(source for source, piece in parts if tensor.keeps(source, piece))
+        return [*kept, *(source for source, piece in parts if not tensor.keeps(source, piece))]
+    if isinstance(tensor, Gather):
+        return [tensor.operands[0], *dict.fromkeys(tensor.operands[1:])]
+    return list(dict.fromkeys(tensor.operands))
+
+
 def _own_work(tensor: Tensor) -> float:
     if isinstance(tensor, Pointwise):
         if tensor.op == "philox":
             return 30
         return 0.25 if tensor.op in ("cast", "copy") else 1 if tensor.op in CHEAP_OPS else 8
+    if isinstance(tensor, Gather):
+        return 8  # a check of the index, and a load that waits for another
     return 0 if isinstance(tensor, Full) else 0.5 if is_view(tensor) else 1
 
 
@@ -67,6 +81,7 @@ class Inlining:
         self.roots: set[Tensor] = set()
         self.costs: dict[Tensor, Cost] = {}
         self._written = written
+        self._reads = {tensor: Counter(_reads_of(tensor)) for tensor in tensors}
         self._look_ahead(tensors)
         for tensor in tensors:
             self.costs[tensor] = self._inline_cost(tensor)
@@ -118,8 +133,7 @@ class Inlining:
 
     def _inline_cost(self, tensor: Tensor) -> Cost:
         cost = Cost(_own_work(tensor))
-        # The pieces of a relayout read through maps of their own, even from one operand.
-        for operand in tensor.operands if isinstance(tensor, Relayout) else dict.fromkeys(tensor.operands):
+        for operand in _reads_of(tensor):
             inner = self.read_cost(operand)
             fraction = min(1, self.numel[tensor] / max(self.numel[operand], 1))
             cost.work += inner.work
@@ -133,7 +147,8 @@ class Inlining:
             return False
         if tensor in self._written or isinstance(tensor, ALWAYS_ROOTS):
             return True
-        cost, uses = self.costs[tensor], len(set(self.consumers[tensor]))
+        cost = self.costs[tensor]
+        uses = sum(self._reads[consumer][tensor] for consumer in set(self.consumers[tensor]))
         if cost.depth > MAX_DEPTH or (cost.work > MAX_WORK and not is_view(tensor)):
             return True
         if self._widest_read[tensor] >= 2 * self.numel[tensor] and self._is_dear_to_broadcast(tensor):

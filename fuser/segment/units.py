@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fuser.ir.fusion import Argument, Load, Value
@@ -16,6 +15,8 @@ from fuser.ir.program import Sizes
 from fuser.segment.inlining import Inlining, is_view
 
 MAX_GATHERED_PIECES = 4
+MAX_PIECES_PER_OPERAND = 3
+MAX_SPARE_BOUNDS = 4  # in a piece's mask, beyond those of a box
 
 
 @dataclass(eq=False)
@@ -103,27 +104,40 @@ class UnitMaker:
     def _piecewise(self, root: Tensor, buffer: Input) -> list[Unit]:
         whole = IndexMap(identity(root.shape))
         if not isinstance(root, Scatter):
-            pieces = [piece for piece in self._pieces(root, whole, True) if piece[0] is not buffer]
+            pieces = [piece for piece in self._pieces(root) or () if piece[0] is not buffer]
             return [unit for source, write in pieces for unit in self.for_copy(source, buffer, write)]
         base, updates = root.operands[:2]
         scatter = Unit([root], updates.shape, buffer, writes=[(buffer, None)])
         self._find_reads(scatter, None)
         return [*([] if base is buffer else self.for_copy(base, buffer, whole)), scatter]
 
-    def _pieces(
-        self, tensor: Tensor, write: IndexMap, is_top: bool = False
-    ) -> Iterator[tuple[Tensor, IndexMap]]:
-        """The sources under a chain of relayouts, each with the map that writes it into the result."""
-        if not (self._can_invert(tensor) and (is_top or not self.inlining.is_boundary(tensor))):
-            yield tensor, write
-            return
-        assert isinstance(tensor, Relayout)
-        for source, piece in zip(tensor.operands, tensor.pieces):
-            assert piece.write is not None
-            here = at(tensor.shape, piece.write.indices)
-            mask = piece.write.mask & write.mask.substitute(here)
-            if mask != NEVER:
-                yield from self._pieces(source, IndexMap(substitute_all(write.indices, here), mask))
+    def _pieces(self, root: Tensor) -> list[tuple[Tensor, IndexMap]] | None:
+        """The sources under a chain of relayouts, each with the map that writes it into the result.
+
+        None if they are too many or too intricate, as where strided overwrites cut each other's pieces up.
+        """
+        pieces: list[tuple[Tensor, IndexMap]] = []
+        pending, opened = [(root, IndexMap(identity(root.shape)))], set[Tensor]()
+        allowed = 0
+        while pending:
+            tensor, write = pending.pop()
+            if not self._can_invert(tensor) or (tensor is not root and self.inlining.is_boundary(tensor)):
+                pieces.append((tensor, write))
+                continue
+            assert isinstance(tensor, Relayout)
+            allowed += MAX_PIECES_PER_OPERAND * len(tensor.pieces) * (tensor not in opened)
+            opened.add(tensor)
+            for source, piece in reversed(list(zip(tensor.operands, tensor.pieces))):
+                assert piece.write is not None
+                here = at(tensor.shape, piece.write.indices)
+                mask = piece.write.mask & write.mask.substitute(here)
+                if len(mask.bounds) > 2 * root.rank + MAX_SPARE_BOUNDS:
+                    return None
+                if mask != NEVER:
+                    pending.append((source, IndexMap(substitute_all(write.indices, here), mask)))
+            if len(pieces) + len(pending) > allowed:
+                return None
+        return pieces
 
     def _can_invert(self, tensor: Tensor) -> bool:
         numel = self.inlining.numel
@@ -133,9 +147,8 @@ class UnitMaker:
 
     def _writes_in_pieces(self, root: Tensor) -> bool:
         """Storing each piece from where it is computed beats gathering, if that spares it a kernel."""
-        if not self._can_invert(root):
+        if not self._can_invert(root) or (pieces := self._pieces(root)) is None:
             return False
-        pieces = list(self._pieces(root, IndexMap(identity(root.shape)), True))
         sources = [source for source, _ in pieces if not isinstance(source, Full)]
         if len(pieces) == 1 and pieces[0][1].mask == ALWAYS and pieces[0][0].numel != root.numel:
             return False

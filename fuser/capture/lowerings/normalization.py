@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from fuser.capture.lowerings.activations import exponential, is_narrow
 from fuser.capture.lowerings.reductions import count_of, mean_keeping, moments, reduce_keeping
 from fuser.capture.registry import Site, aten, lowers, widen
-from fuser.ir.graph import Operand, Tensor, apply, full, where
+from fuser.ir.graph import Operand, Tensor, apply, full, multiply_add, where
 from fuser.ir.index import IntLike
 from fuser.ir.relayouts import reshape
 
@@ -19,28 +20,33 @@ def _sum(x: Tensor, dims: Any) -> Tensor:
     return reduce_keeping("sum", x, dims)[0]
 
 
-def _shifted(x: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+def _shifted(site: Site, x: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """x less its maximum, the sum of that's exponentials, and the maximum."""
     peak = reduce_keeping("max", x, dim)[0]
     shifted = x - peak
-    return shifted, _sum(apply("exp", shifted), dim), peak
+    return shifted, _sum(exponential(shifted, is_narrow(site)), dim), peak
+
+
+def _shares(site: Site, shifted: Tensor, total: Tensor) -> Tensor:
+    narrow = is_narrow(site)
+    return exponential(shifted, narrow) * (apply("approximate_reciprocal", total) if narrow else 1 / total)
 
 
 @lowers(aten._softmax)
 def softmax(site: Site, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    shifted, total, _ = _shifted(widen(x), dim)
-    return apply("exp", shifted) * (1 / total)
+    shifted, total, _ = _shifted(site, widen(x), dim)
+    return _shares(site, shifted, total)
 
 
 @lowers(aten._safe_softmax)
 def safe_softmax(site: Site, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    shifted, total, peak = _shifted(site.widen(x), dim)
-    return where(apply("eq", peak, -math.inf), 0, apply("exp", shifted) * (1 / total))
+    shifted, total, peak = _shifted(site, site.widen(x), dim)
+    return where(apply("eq", peak, -math.inf), 0, _shares(site, shifted, total))
 
 
 @lowers(aten._log_softmax)
 def log_softmax(site: Site, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    shifted, total, _ = _shifted(widen(x), dim)
+    shifted, total, _ = _shifted(site, widen(x), dim)
     return shifted - apply("log", total)
 
 
@@ -51,8 +57,9 @@ def softmax_backward(site: Site, grad: Tensor, y: Tensor, dim: int, input_dtype:
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
-    x = x if weight is None else x * weight.to(x.dtype)
-    return x if bias is None else x + bias.to(x.dtype)
+    if weight is None:
+        return x if bias is None else x + bias.to(x.dtype)
+    return x * weight.to(x.dtype) if bias is None else multiply_add(x, weight.to(x.dtype), bias.to(x.dtype))
 
 
 def _inverse_root(variance: Tensor, eps: Operand) -> Tensor:
@@ -78,7 +85,7 @@ def _input_gradient(
 ) -> Tensor:
     """Of `normal`, which is x times `scale`, after the mean was taken off if it is `centred`."""
     rest = grad - mean_keeping(grad, dims) if centred else grad
-    return (rest - normal * mean_keeping(grad * normal, dims)) * scale
+    return multiply_add(normal, -mean_keeping(grad * normal, dims), rest) * scale
 
 
 def _sum_to(x: Tensor, like: Tensor | None) -> Tensor | None:
