@@ -14,13 +14,13 @@ from fuser.capture.torch_compat import graph_trees, names  # noqa: F401
 
 # Each variant of torch gets a fork of one process that has warmed torch up, and hasn't yet imported fuser.
 VARIANTS = """
-import os, pkgutil, sys, traceback, warnings
+import gc, os, pkgutil, sys, traceback, warnings
 import torch, torch._dynamo, networkx
 from llvmlite import binding
 
 def fn(x, w):
     y = (x @ w).sin()
-    return torch.nn.functional.hardswish(y).t(), y.t() @ x
+    return torch.nn.functional.gelu(y).t(), y.t() @ x
 
 def results(wrap):
     torch.manual_seed(0)
@@ -50,6 +50,7 @@ for path in {*sys.argv[1:]} - {"newer"}:
     pkgutil.resolve_name(path)
 torch.compile(fn, backend="aot_eager")(*torch.ones(2, 4, 4))  # no backward pass, whose threads forbid a fork
 torch.compiler.reset()
+gc.freeze()
 for hidden in sys.argv[1:]:
     if not (child := os.fork()):
         try:

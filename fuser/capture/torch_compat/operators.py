@@ -68,10 +68,7 @@ def has_results(op: Any) -> bool:
 
 def decompositions_of(packets: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
     present = [packet for packet in packets if packet.overloads()]
-    if _get_decompositions:
-        return _get_decompositions(present)
-    public = torch.export.default_decompositions()  # it lacks some, which then run in eager
-    return {op: function for op, function in public.items() if op.overloadpacket in present}
+    return _get_decompositions(present) if _get_decompositions else {}  # those ops then run in eager
 
 
 def _gru_cell_shapes(inputs: Any, hidden: Any, state: Any, *biases: Any) -> Any:
