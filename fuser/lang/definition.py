@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from fuser.capture.decompositions import decompositions
+from fuser.capture.torch_compat.tracing import leaves
 from fuser.capture.translate import translate
 from fuser.errors import ScheduleError
 from fuser.ir import graph, index, ops
@@ -91,7 +91,7 @@ def capture(
     def flat(*args: torch.Tensor) -> list[torch.Tensor]:
         with _Counted():
             results = function(*args)
-        return [result.clone() for result in tree_leaves(results)]  # a view has to be written too
+        return [result.clone() for result in leaves(results)]  # a view has to be written too
 
     contiguous = [torch.empty(example.shape, dtype=example.dtype) for example in examples]
     mode: Any = "symbolic" if dynamic else "fake"
