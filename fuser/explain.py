@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from fuser.capture.rehearsal import graphs_of
+from fuser.capture.rehearsal import Graphs, graphs_of
 from fuser.debug.steps import KernelReport, Step, steps_of
 from fuser.gpu import Gpu
-from fuser.options import resolve_options
+from fuser.options import Options, resolve_options
 from fuser.pipeline import CompiledGraph, generators_for
 from fuser.report import Report
 from fuser.runtime.executor import SegmentsFailed
@@ -27,15 +27,24 @@ def explain(
     With `backward`, floating-point arguments count as needing gradients, and backward kernels are listed too.
     """
     dynamic = bool(options.pop("dynamic", False))
-    settled = resolve_options(
+    _options_for(arch, options)  # a bad option is refused before the slow part
+    graphs = [graph for graph in graphs_of(fn, args, backward, dynamic) if backward or graph[0] == "forward"]
+    return report_on(graphs, getattr(fn, "__name__", type(fn).__name__), arch, options)
+
+
+def report_on(graphs: Graphs, title: str, arch: str | Gpu | None, options: dict[str, Any]) -> Report:
+    settled = _options_for(arch, options)
+    generator = generators_for(settled)(torch.device("cpu"))
+    report = Report("cpu" if arch == "cpu" else settled.gpu.arch, title)
+    for phase, module in graphs:
+        report.steps += _steps(CompiledGraph(module, phase, lambda device: generator, settled))
+    return report
+
+
+def _options_for(arch: str | Gpu | None, options: dict[str, Any]) -> Options:
+    return resolve_options(
         options | ({"target": "auto"} if arch == "cpu" else {"target": "sim", "arch": arch})
     )
-    generator = generators_for(settled)(torch.device("cpu"))
-    report = Report("cpu" if arch == "cpu" else settled.gpu.arch, getattr(fn, "__name__", type(fn).__name__))
-    for phase, module in graphs_of(fn, args, backward, dynamic):
-        if backward or phase == "forward":
-            report.steps += _steps(CompiledGraph(module, phase, lambda device: generator, settled))
-    return report
 
 
 def _variants(graph: CompiledGraph) -> list[SizedVariant]:
