@@ -20,7 +20,7 @@ def on_device(make, device, dropout):
 def test_loss_gradients_and_buffers_match_eager(make):
     ours, batch = on_device(make, DEVICE, dropout=0.0)
     theirs = copy.deepcopy(ours)
-    with fuser.profile() as seen, torch.backends.cudnn.flags(allow_tf32=False):
+    with fuser.profile() as seen, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         losses = [model(**batch).loss for model in (torch.compile(ours, backend="fuser"), theirs)]
         forward = len(seen.launches)
         for loss in losses:

@@ -14,13 +14,14 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tools.standin import fused
 from tools.standin.library import callback, host_bytes, library
 
 aten = torch.ops.aten
 
 # These need only the runtime, which the stand-in has, and what they ask of it is worth seeing.
 _KEPT = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "_local_scalar_dense"}
-_KEPT |= {"is_pinned", "_pin_memory", "_efficientzerotensor", "_unsafe_view"}
+_KEPT |= {"is_pinned", "_pin_memory", "_efficientzerotensor", "_unsafe_view", "_fused_sdp_choice"}
 
 _overrides = torch.library.Library("aten", "IMPL")
 _graph_nodes: list[Any] = []  # the callbacks that captured graphs point to
@@ -33,7 +34,10 @@ def _on_host(value: Any) -> Any:
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cpu")
         memory = host_bytes(storage.data_ptr(), storage.nbytes()).untyped_storage()
         alias = torch.empty(0, dtype=value.dtype, device="cpu")
-        return alias.set_(memory, value.storage_offset(), value.shape, value.stride())
+        alias.set_(memory, value.storage_offset(), value.shape, value.stride())
+        torch._C._set_neg(alias, value.is_neg())  # `copy_` gets these two unresolved
+        torch._C._set_conj(alias, value.is_conj())
+        return alias
     if isinstance(value, torch.device):
         return torch.device("cpu")
     return None if isinstance(value, torch.Generator) else value
@@ -127,15 +131,13 @@ def _twin(op: OpOverload) -> Callable[..., Any] | None:
 
 
 def run_on_cpu() -> None:
+    written = fused.twins()
     with warnings.catch_warnings(action="ignore"):  # torch warns of replacing a kernel
         for name in torch._C._dispatch_get_all_op_names():
             namespace, _, rest = name.partition("::")
             packet, _, overload = rest.partition(".")
-            if namespace == "aten" and (twin := _twin(getattr(getattr(aten, packet), overload or "default"))):
+            op = getattr(getattr(aten, packet), overload or "default") if namespace == "aten" else None
+            if op and (twin := written.get(op) or _twin(op)):
                 _overrides.impl(rest, functools.partial(_run, twin), "CUDA")
-    # These have no twins, and torch can do without them.
-    torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_flash_sdp(False)
-    torch.backends.cuda.enable_mem_efficient_sdp(False)
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cudnn.is_acceptable = lambda tensor: False  # or cuDNN would pack an RNN's weights
     torch._C._cuda_sleep = lambda cycles: None  # timers launch this kernel, which is outside ATen
