@@ -32,6 +32,12 @@ def test_both_compilers_are_counted_alike_and_inductors_side_is_kept(tmp_path, c
     assert "1 / 1 backward launches in all" in capsys.readouterr().out
 
 
+def test_a_grid_reductions_memset_is_counted():
+    results = {name: {"fuser": ours.figures(WORKLOADS[name], "check")} for name in ("sum_outer", "sum_inner")}
+    assert aims.launch_count(results, "fuser", "forward", "gpu") == 2
+    assert aims.stream_operations(results, "fuser", "forward") == 3
+
+
 def test_each_missed_aim_is_named():
     def side(**changes):
         counted = {"memory_bytes": 100, "requested_bytes": 100, "sector_bytes": 100, "instructions": 800}

@@ -10,7 +10,7 @@ from fuser.debug.text import table
 from fuser.gpu import KIB
 from tools.workloads import WORKLOADS
 
-MAX_LAUNCHES = {"forward": 26, "backward": 16}
+MAX_LAUNCHES = {"forward": 26, "backward": 16}  # of kernels
 MAX_OVER_IDEAL, MAX_OVER_INDUCTOR, MIN_COALESCING = 1.1, 1.05, 0.85
 MAX_CONFLICTS, MAX_INSTRUCTIONS_PER_BYTE = 0.05, 8
 
@@ -31,6 +31,10 @@ class Totals:
             *([k for phase in phases for k in result[compiler][phase][size]] for size in ("cpu", "gpu"))
         )
 
+    @property
+    def memsets(self) -> int:
+        return sum(launch.get("memsets", 0) for launch in self.described)
+
     def total(self, counter: str) -> int:
         return sum(launch[counter] for launch in self.counted)
 
@@ -47,7 +51,7 @@ class Totals:
 
     def cells(self, ideal_bytes: int) -> dict[str, str]:
         return {
-            "launches": f"{len(self.described)}",
+            "launches": f"{len(self.described)}" + f"+{self.memsets}" * bool(self.memsets),
             "traffic": f"{self.total('memory_bytes') / ideal_bytes:.2f}",
             "coalescing": f"{self.ratio('requested_bytes', 'sector_bytes'):.2f}",
             "conflicts": f"{self.ratio('bank_conflicts', 'shared_accesses'):.0%}",
@@ -87,11 +91,17 @@ def launch_count(results: Results, compiler: str, phase: str, size: str) -> int:
     return sum(len(r[compiler][phase][size]) for r in results.values() if phase in r[compiler])
 
 
+def stream_operations(results: Results, compiler: str, phase: str) -> int:
+    """Kernels and memsets, at the "gpu" size."""
+    sides = [Totals.of(result, compiler, phase) for result in results.values() if phase in result[compiler]]
+    return sum(len(side.described) + side.memsets for side in sides)
+
+
 def summary(results: Results) -> Iterator[str]:
     for phase in MAX_LAUNCHES:
         if found := rows(results, phase):
-            counts = " / ".join(str(launch_count(results, c, phase, "gpu")) for c in compilers(results))
-            yield f"{table(found)}\n{counts} {phase} launches in all\n"
+            counts = " / ".join(str(stream_operations(results, c, phase)) for c in compilers(results))
+            yield f"{table(found)}\n{counts} {phase} launches in all, memsets included\n"
 
 
 def misses(results: Results) -> Iterator[str]:

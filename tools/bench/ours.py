@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 import fuser
+from fuser.runtime.kernel_cache import SizedVariant
+from fuser.runtime.launch import zeroed_positions
 from tools.bench.launches import GPU, Figures, describe
 from tools.workloads import Workload, as_tuple, gradients, trainable
 
@@ -49,6 +53,22 @@ def check(workload: Workload, size: str, results: Sequence[Tensor]) -> None:
         assert error < MAX_ERROR, f"{workload.fn.__name__} differs from eager by {error}"
 
 
+@contextmanager
+def memsets_by_kernel() -> Iterator[dict[str, int]]:
+    """How many buffers are cleared before each launch. On a GPU each is one more operation on the stream."""
+    specs, counts = SizedVariant.specs, {}
+
+    def counting(sized: SizedVariant) -> list:
+        found = specs(sized)
+        counts.update(
+            (g.source.name, len(zeroed_positions(s))) for g, s in zip(sized.variant.generated, found)
+        )
+        return found
+
+    with mock.patch.object(SizedVariant, "specs", counting):
+        yield counts
+
+
 def figures(workload: Workload, counted_size: str = "cpu") -> Figures:
     torch.compiler.reset()
     options = {"target": "sim", "arch": GPU, "fallback": False}
@@ -61,13 +81,14 @@ def figures(workload: Workload, counted_size: str = "cpu") -> Figures:
         for phase, launches in phases.items()
     }
     for backward in (False, True)[: 1 + bool(workload.backward)]:
-        report = fuser.explain(
-            workload.fn, *workload.inputs("gpu", DTYPE, "meta"), backward=backward, **options
-        )
+        with memsets_by_kernel() as memsets:
+            inputs = workload.inputs("gpu", DTYPE, "meta")
+            report = fuser.explain(workload.fn, *inputs, backward=backward, **options)
         for step in report.steps:
             for k in step.kernels:
                 moved = step.fused_bytes * (k is step.kernels[0])  # a second launch only finishes sums
                 resources = math.prod(k.block), k.shared_bytes, k.registers, k.spill_bytes
                 phase = "saving" if backward and k.phase == "forward" else k.phase
-                found[phase]["gpu"].append(describe(k.name, k.cubin, k.grid, *resources, moved))
+                described = describe(k.name, k.cubin, k.grid, *resources, moved)
+                found[phase]["gpu"].append(described | {"memsets": memsets[k.name]})
     return found
