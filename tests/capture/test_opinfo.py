@@ -3,6 +3,9 @@
 import pytest
 
 from tests.support import DEVICE
+
+pytest.importorskip("expecttest", reason="OpInfo imports it")
+
 from tools import opinfo
 
 SLICE = {

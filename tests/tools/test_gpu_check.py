@@ -1,15 +1,21 @@
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+import fuser
+from tests.support import check
 from tools import gpu_check
-from tools.checks import cases, tables, workers
+from tools.checks import cases, mirror, tables, workers
+from tools.checks.products import FORMS
 from tools.standin.testing import under_standin
 from tools.workloads import INT4_SHAPES, WORKLOADS
 
@@ -22,7 +28,8 @@ def results(folder):
 
 def test_it_runs_in_the_simulator_from_a_plain_checkout(tmp_path):
     command = [sys.executable, gpu_check.__file__, "--device", "cpu", *SMALL, "--against", "eager", "cublas"]
-    command += ["--workloads", "layer_norm", "adamw_step", "int4_linear", "--sanitizer", "not-installed"]
+    command += ["--only", "layer_norm", "adamw_step", "int4_linear", "--sanitizer", "not-installed"]
+    command += ["--parts", "correct", "sanitize", "time", "matmul"]
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -55,6 +62,64 @@ def test_it_runs_on_cuda_tensors(tmp_path):
     assert sum(record["action"] == "time" for record in written["cases"]) == 3
 
 
+def served(worker, case, seconds):
+    """In this process, since another takes longer to start than these cases do to run."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        cases.serve(iter([json.dumps(case)]))
+    return case | json.loads(output.getvalue().rpartition(workers.REPLY)[2])
+
+
+@under_standin
+def test_a_slice_of_each_part_beyond_the_workloads(tmp_path):
+    parts = ["products", "features", "simulator"]
+    arguments = ["--size", "check", "--workers", "1", "--out", str(tmp_path), "--parts", *parts, "--only"]
+    with mock.patch.object(workers.Worker, "run", served):
+        assert gpu_check.main([*arguments, "tf32_transposed", "device_assert", "scans"]) == 0
+    records = results(tmp_path)["cases"]
+    assert [(r["part"], r["status"]) for r in records] == [(parts[k], "passed") for k in (0, 1, 1, 2)]
+    assert records[1]["device_works"] is False
+    assert records[-1]["same_bits"] == records[-1]["elements"] == 70 * 40
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@under_standin
+def test_a_model_trains_with_fused_attention():
+    found = cases.ModelCase("compare", "cuda", "minilm", training=True).compare()
+    assert found["launches"] and any("attention_backward" in call for call in found["library_calls"])
+
+
+def test_the_kernel_tests_are_found_and_a_file_is_run():
+    assert {"tests/schedule/test_matmul.py", "tests/test_hard_cases.py"} <= set(gpu_check.test_files())
+    assert all(list(workers.ROOT.glob(f"tests/{pattern}")) for pattern in gpu_check.KERNEL_TESTS)
+    path = str(workers.ROOT / "tests/lower/test_builder.py")
+    assert "passed" in cases.Case("test_file", "cpu", path).test_file()["tally"]
+
+
+@pytest.mark.parametrize("name", ["wgmma_two_consumers", "wgmma_one_consumer", "mma_split_k", "int8_weights"])
+def test_an_h100_gets_the_form_that_is_meant(name):
+    case = cases.Case("product", "cpu", name)
+    [kernel] = fuser.explain(case.workload.fn, *case.inputs(), **case.options).kernels
+    assert all(sign(kernel) for sign in FORMS[name].signs)
+
+
+@under_standin
+def test_an_older_gpus_kernel_is_mirrored_and_a_difference_is_caught():
+    from tools.standin.library import launches
+
+    def mirrored_sum():
+        with mirror.mirrored() as agreement:
+            check(lambda x: x.cumsum(0), torch.randn(32), arch="sm_80", launches=1)
+        return agreement
+
+    def scaled(args, on_gpu=mirror._on_gpu):
+        return [x * 1.001 for x in on_gpu(args)]
+
+    launches.clear()
+    assert mirrored_sum().same_bits == 32 and len(launches) == 1
+    with mock.patch.object(mirror, "_on_gpu", scaled), pytest.raises(cases.Failed, match="from the sim"):
+        mirrored_sum()
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -85,6 +150,9 @@ for line in sys.stdin:
     if name == "crashes": os._exit(7)
     if name == "hangs": time.sleep(600)
     if name == "softmax" and "racecheck" in sys.argv: print("========= Error: Race reported between")
+    if name == "a planted race": print("========= Error: Race reported between")
+    filtered = "--kernel-name" in sys.argv
+    if filtered == ("initcheck" in sys.argv) and "--tool" in sys.argv: print("========= Wrong filter")
     print('reply: {"status": "passed"}', flush=True)
 print("========= ERROR SUMMARY: 0 errors")
 """

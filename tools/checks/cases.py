@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import json
 import math
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,20 +20,33 @@ from torch import Tensor
 from torch._inductor.codecache import PyCodeCache
 
 import fuser
+from fuser.gpu import GPUS, Gpu
+from fuser.options import resolve_options
 from fuser.runtime import driver
-from fuser.runtime.cuda_target import DEFAULT_SHARED_BYTES
+from fuser.runtime.cuda_target import DEFAULT_SHARED_BYTES, CudaTarget
+from fuser.runtime.target import LaunchSpec, Pointer, Source
 from fuser.runtime.timing import median_seconds
+from tools.checks.features import FEATURES
+from tools.checks.judging import LIMITS, Failed, Skipped, attempt, relative_error, require, require_close
+from tools.checks.mirror import mirrored
+from tools.checks.models import MODELS, Run
+from tools.checks.products import FORMS
 from tools.checks.workers import REPLY, Record
 from tools.workloads import WORKLOADS, Workload, as_tuple, gradients, trainable
 
-# Of ‖result - reference‖ / ‖reference‖. Twice eager's own error passes too.
-LIMITS = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 PAST_L2_BYTES = 256 << 20
+# Named as fuser names its kernels, to show that the sanitizer's filter lets those through.
+PLANTED_RACE = """extern "C" __global__ void planted_0123abcd(int* out) {
+  __shared__ volatile int tile[64];
+  tile[threadIdx.x] = threadIdx.x;
+  out[threadIdx.x] = tile[63 - threadIdx.x];
+}"""
+TIMED_OPTIONS = {
+    "default": {},
+    "overlap": {"overlap_launches": True},
+    "tuned": {"mode": "max-autotune-no-cudagraphs"},
+}
 Contender = tuple[Callable[..., Any], Sequence[Tensor]]
-
-
-class Failed(Exception):
-    """A wrong result, as against a crash."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +62,24 @@ class Case:
 
     @property
     def workload(self) -> Workload:
-        plain = WORKLOADS[self.name]
+        plain = FORMS[self.name].workload if self.name in FORMS else WORKLOADS[self.name]
         return replace(plain, shapes={self.size: tuple(self.shape)}) if self.shape else plain
 
     @property
     def options(self) -> Record:
         return {"target": "sim" if self.device == "cpu" else "auto", "fallback": False, "matmul": "fused"}
 
+    @property
+    def gpu(self) -> Gpu:
+        return driver.device(0).gpu if self.device == "cuda" else GPUS["sm_90"]
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.name in FORMS and self.dtype == "float32"
+
     def inputs(self) -> list[Tensor]:
+        if self.name in FORMS and self.gpu.capability not in FORMS[self.name].capabilities:
+            raise Skipped(f"{self.gpu.arch} lacks this form")
         return list(self.workload.inputs(self.size, getattr(torch, self.dtype), self.device))
 
     def fused(self, **options: Any) -> Callable[..., Any]:
@@ -92,13 +117,12 @@ class Case:
         reference = self.results(self.workload.fn, *widened)
         eager = self.results(self.workload.fn, inputs, upstream)
         errors = [
-            (_error(y, exact), _error(e, exact)) for y, e, exact in zip(got, eager, reference, strict=True)
+            (relative_error(y, exact), relative_error(e, exact))
+            for y, e, exact in zip(got, eager, reference, strict=True)
         ]
+        limit = LIMITS[torch.float16 if self.uses_tf32 else getattr(torch, self.dtype)]
         for k, (error, eagers) in enumerate(errors):
-            if (
-                not error <= max(LIMITS[getattr(torch, self.dtype)], 2 * eagers)
-                or got[k].dtype != eager[k].dtype
-            ):
+            if not error <= max(limit, 2 * eagers) or got[k].dtype != eager[k].dtype:
                 raise Failed(f"result {k} ({got[k].dtype}) has error {error:.1e}, and eager's {eagers:.1e}")
         if not all(map(torch.equal, first, got)):
             raise Failed("two runs on the same inputs differ")
@@ -106,8 +130,60 @@ class Case:
         if not 0 < len(seen.launches) <= most:
             raise Failed(f"it took {len(seen.launches)} launches, and should take 1 to {most}")
         if "inductor" in self.against:
-            _attempt(lambda: self.results(*self.rival("inductor", inputs), upstream))
+            attempt(lambda: self.results(*self.rival("inductor", inputs), upstream))
         return {"error": max(error for error, _ in errors), "launches": len(seen.launches)}
+
+    def product(self) -> Record:
+        result = self.compare()
+        [kernel] = fuser.explain(self.workload.fn, *self.inputs(), arch=self.gpu, **self.options).kernels
+        if not all(sign(kernel) for sign in FORMS[self.name].signs):
+            shape = f"{kernel.scheduler} with grid {kernel.grid} and block {kernel.block}"
+            raise Skipped(f"it is right, but on this GPU it took another form: {shape}")
+        return result
+
+    def mirror(self) -> Record:
+        if self.device != "cuda":
+            raise Skipped("there is no GPU to compare the simulator with")
+        inputs, upstream = ([x.cpu() for x in tensors] for tensors in (self.inputs(), self.upstream()))
+        with mirrored() as agreement:
+            self.results(self.fused(target="sim", arch=self.gpu), inputs, upstream)
+        require(agreement.launches, "no kernel ran on both")
+        return asdict(agreement)
+
+    def feature(self) -> Record:
+        def compiled(fn: Callable[..., Any], dynamic: bool = False, **options: Any) -> Callable[..., Any]:
+            return torch.compile(fn, backend="fuser", dynamic=dynamic, options=self.options | options)
+
+        torch.manual_seed(0)
+        with fuser.profile() as seen:
+            FEATURES[self.name](self.device, compiled)
+        require(seen.launches, "no kernel ran")
+        return {"launches": len(seen.launches)}
+
+    def test_file(self) -> Record:
+        """pytest's own lines go to the log as they come, so they outlast a deadline."""
+        flags = ["-q", "--tb=short", "-p", "no:cacheprovider", "-p", "tools.checks.on_hardware"]
+        with subprocess.Popen(
+            [sys.executable, "-m", "pytest", *flags, self.name],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+        ) as process:
+            output = b""
+            while chunk := process.stdout.read1():
+                output += chunk
+                print(chunk.decode(errors="replace"), end="", flush=True)
+        tally = output.decode(errors="replace").strip().rpartition("\n")[2]
+        if process.returncode == 5:
+            raise Skipped(f"none of its tests is for this machine: {tally}")
+        require(process.returncode == 0, tally)
+        return {"tally": tally}
+
+    def plant_race(self) -> Record:
+        target = CudaTarget(0, resolve_options())
+        [binary] = target.compile([Source("planted_0123abcd", PLANTED_RACE)])
+        launch = target.prepare(binary, LaunchSpec((1, 1, 1), (64, 1, 1), 0, (Pointer(),)))
+        launch(torch.empty(64, dtype=torch.int32, device="cuda"))
+        return {}
 
     def launch(self) -> Record:
         """Only fuser's kernels, for a sanitizer to watch."""
@@ -141,20 +217,29 @@ class Case:
         inputs, dtype = self.inputs(), getattr(torch, self.dtype)
         times: Record = {"fuser": self.seconds(self.fused(), inputs)}
         for name in self.against:
-            times[name] = _attempt(lambda name=name: self.seconds(*self.rival(name, inputs)))
+            times[name] = attempt(lambda name=name: self.seconds(*self.rival(name, inputs)))
         ideal = self.workload.ideal_bytes(self.size, dtype)
         ideal += self.workload.ideal_backward_bytes(self.size, dtype) if self.training else 0
         return {"times": times, "ideal_bytes": ideal}
 
     def time_shared(self) -> Record:
         inputs = self.inputs()
-        gpu = driver.device(0).gpu if self.device == "cuda" else None
-        kernels = fuser.explain(self.workload.fn, *inputs, arch=gpu, **self.options).kernels
+        kernels = fuser.explain(self.workload.fn, *inputs, arch=self.gpu, **self.options).kernels
         used = max(kernel.shared_bytes for kernel in kernels)
         if not 0 < used <= DEFAULT_SHARED_BYTES:
-            return {"status": "skipped", "problem": f"it uses {used} bytes of shared memory"}
+            raise Skipped(f"it uses {used} bytes of shared memory")
         forms = {"dynamic": self.fused(static_shared=False), "static": self.fused(static_shared=True)}
         return {"times": {name: self.seconds(fn, inputs) for name, fn in forms.items()}, "shared_bytes": used}
+
+    def time_options(self) -> Record:
+        inputs, upstream, times = self.inputs(), self.upstream(), {}
+        usual = self.results(self.fused(), inputs, upstream)
+        for name, options in TIMED_OPTIONS.items():
+            fused = self.fused(**options)
+            for got, want in zip(self.results(fused, inputs, upstream), usual, strict=True):
+                require_close(got, want, f"a result with {options}")
+            times[name] = self.seconds(fused, inputs)
+        return {"times": times}
 
     def time_copy(self) -> Record:
         source = torch.randn(1 << (28 if self.size == "gpu" else 16), device=self.device)
@@ -162,18 +247,17 @@ class Case:
         return {"bytes_per_second": 2 * source.nbytes / seconds}
 
 
-def _error(result: Tensor, reference: Tensor) -> float:
-    exact = reference if reference.is_floating_point() else reference.float()
-    return ((result.to(exact.dtype) - exact).norm() / exact.norm()).item()
+class ModelCase(Case):
+    def run(self) -> Run:
+        if not importlib.util.find_spec("transformers"):
+            raise Skipped("transformers isn't installed")
+        return Run.of(self.name, self.size, self.device, self.options | {"matmul": "auto"}, self.training)
 
+    def compare(self) -> Record:
+        return self.run().compare(list(self.against))
 
-def _attempt(run: Callable[[], Any]) -> Any:
-    """A rival that can't run leaves a gap in the table, and its traceback in the log."""
-    try:
-        return run()
-    except Exception:
-        traceback.print_exc()
-        return None
+    def time(self) -> Record:
+        return self.run().time(list(self.against), steps=10 if self.size == "gpu" else 1)
 
 
 def _product_alone(name: str, inputs: Sequence[Tensor]) -> Contender:
@@ -201,16 +285,23 @@ def _synchronized(device: str) -> bool:
 
 def serve(lines: Iterator[str]) -> None:
     for line in lines:
-        case = Case(**json.loads(line))
+        fields = json.loads(line)
+        case = (ModelCase if fields.get("name") in MODELS else Case)(**fields)
         torch.compiler.reset()
+        torch.backends.cuda.matmul.allow_tf32 = case.uses_tf32
         try:
             result = {"status": "passed"} | getattr(case, case.action)()
-            _synchronized(case.device)
+            if case.name == "device_assert":
+                result["device_works"] = False
+            else:
+                _synchronized(case.device)
+        except Skipped as reason:
+            result = {"status": "skipped", "problem": str(reason)}
         except Exception as error:
             traceback.print_exc()
             summary = str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
             result = {"status": "failed", "problem": " ".join(summary.splitlines()[:2])}
-            result["device_works"] = _attempt(partial(_synchronized, case.device))
+            result["device_works"] = attempt(partial(_synchronized, case.device))
         sys.stderr.flush()
         print(REPLY + json.dumps(result), flush=True)
 

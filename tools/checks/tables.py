@@ -71,16 +71,49 @@ def _shared(records: Sequence[Record], bandwidth: float | None) -> Iterator[str]
     yield table([["µs", "shared bytes", *names, "static's speed"], *rows])
 
 
+def _models(records: Sequence[Record], bandwidth: float | None) -> Iterator[str]:
+    names = ("fuser", "graphs", "eager", "inductor")
+    rows = [
+        [label(r), *_microseconds(r, names), _speedup(r, "eager"), _speedup(r, "inductor")] for r in records
+    ]
+    yield table([["µs a step", "fuser", "in CUDA graphs", *names[2:], "x eager", "x Inductor"], *rows])
+
+
+def _options(records: Sequence[Record], bandwidth: float | None) -> Iterator[str]:
+    names = ("default", "overlap", "tuned")
+    yield table([["µs", *names], *([label(r), *_microseconds(r, names)] for r in records)])
+
+
+def _agreement(records: Sequence[Record]) -> Iterator[str]:
+    if mirrored := [record for record in records if "same_bits" in record]:
+        launches, same, elements = (
+            sum(r[k] for r in mirrored) for k in ("launches", "same_bits", "elements")
+        )
+        worst = max(mirrored, key=lambda record: record["error"])
+        yield (
+            f"\nOver {launches} launches, {same / max(elements, 1):.2%} of the results have the simulator's "
+            f"bits. The furthest is {label(worst)}, by {worst['error']:.1e}."
+        )
+
+
 def summary(records: Sequence[Record]) -> Iterator[str]:
     """The tables come last, since a remote run may return only the end of its output."""
     for record in records:
-        if record["status"] == "failed":
+        if record["status"] in ("failed", "skipped"):
             where = " ".join(filter(None, map(record.get, ("part", "tool", "dtype", "size"))))
-            yield f"FAILED {label(record)} ({where}): {record['problem'][:160]}"
+            yield f"{record['status'].upper()} {label(record)} ({where}): {record['problem'][:160]}"
     bandwidth = next((r["bytes_per_second"] for r in records if "bytes_per_second" in r), None)
     if bandwidth:
         yield f"\nA device copy moves {bandwidth / 1e12:.2f} TB/s, counting bytes read and written."
-    for part, describe in ("time", _memory_bound), ("matmul", _products), ("shared", _shared):
+    yield from _agreement(records)
+    tables = {
+        "models": _models,
+        "time": _memory_bound,
+        "matmul": _products,
+        "options": _options,
+        "shared": _shared,
+    }
+    for part, describe in tables.items():
         if timed := [record for record in records if record["part"] == part and "times" in record]:
             yield from ("", *describe(timed, bandwidth))
     yield ""

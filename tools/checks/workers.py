@@ -17,7 +17,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 SERVER = (sys.executable, "-m", "tools.checks.cases")
 REPLY = "reply: "  # starts a result's line; whatever else a worker prints is its log
-CASE_SECONDS = 150
+CASE_SECONDS = 150  # a hung kernel costs this much
+LONG_CASE_SECONDS = 420  # for a file of tests, or a model under every compiler
 
 Record = dict[str, Any]
 
@@ -48,7 +49,7 @@ class Worker:
             late = time.monotonic() - began >= seconds
             problem = f"no answer in {seconds:.0f} s" if late else f"its process ended with {process.wait()}"
             result = {"status": "failed", "problem": problem}
-        if result["status"] == "failed" and not result.pop("device_works", False):
+        if not result.pop("device_works", result["status"] != "failed"):
             log.append(self.close())
         return {**case, **result, "seconds": round(time.monotonic() - began, 2), "log": "".join(log)[-8000:]}
 
@@ -82,12 +83,19 @@ def _kill(process: subprocess.Popen[str]) -> None:
         os.killpg(process.pid, signal.SIGKILL)
 
 
-def drain(worker: Worker, cases: Iterator[Record], deadline: float, record: Callable[[Record], None]) -> None:
+def drain(
+    worker: Worker,
+    cases: Iterator[Record],
+    deadline: float,
+    record: Callable[[Record], None],
+    seconds: float = CASE_SECONDS,
+) -> None:
     """Work until `cases`, which other threads may share, has none left. `deadline` is a monotonic time."""
     for case in cases:
+        result = case
         if (left := deadline - time.monotonic()) > 0:
-            result = worker.run(case, min(left, CASE_SECONDS))
+            result = worker.run(case, min(left, seconds))
             if result["status"] != "failed" or time.monotonic() < deadline:
                 record(result)
                 continue
-        record({**case, "status": "unfinished", "problem": "out of time"})
+        record({**result, "status": "unfinished", "problem": "out of time"})

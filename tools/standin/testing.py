@@ -33,6 +33,7 @@ TIMEOUT_SECONDS = 600
 
 def under_standin(test: Test) -> Test:
     """Run `test` under the stand-in, even where there is a GPU."""
+    test.is_about_standin = True  # the GPU check leaves it out
     if LIBRARY_VARIABLE in os.environ:
         return test
 

@@ -1,0 +1,113 @@
+"""Every form of generated product, at the least size at which an H100 gets that form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fuser.debug.steps import KernelReport
+from tools.workloads import SIZES, WORKLOADS, Randn, Recipe, Workload, int4_inputs
+
+Sign = Callable[[KernelReport], bool]
+
+
+@dataclass(frozen=True)
+class Form:
+    """`signs` show in the kernel if the scheduler still takes this form. It needs a GPU in `capabilities`."""
+
+    workload: Workload
+    signs: tuple[Sign, ...]
+    dtypes: tuple[str, ...]
+    capabilities: range
+
+
+def _form(fn: Callable[..., Any], recipe: Recipe, shape: tuple[int, ...], *signs: Sign) -> Form:
+    workload = Workload("matmul", fn, recipe, dict.fromkeys(SIZES, shape), 1, None, lambda *inputs: 0)
+    dtypes = ("float32",) if _tf32 in signs else ("bfloat16", "float16")
+    return Form(workload, signs, dtypes, range(90, 91) if _wgmma in signs else range(80, 1000))
+
+
+def _wgmma(kernel: KernelReport) -> bool:
+    return "wgmma.mma_async" in kernel.ptx
+
+
+def _mma(kernel: KernelReport) -> bool:
+    return "mma.sync" in kernel.ptx
+
+
+def _tf32(kernel: KernelReport) -> bool:
+    return ".tf32.tf32" in kernel.ptx
+
+
+def _split_k(kernel: KernelReport) -> bool:
+    return kernel.grid[1] > 1
+
+
+def _consumers(count: int) -> Sign:
+    return lambda kernel: kernel.block[1] == 1 + count
+
+
+def _along_k(randn: Randn, m: int, n: int, k: int) -> tuple[Tensor, ...]:
+    return randn(m, k), (randn(n, k) * k**-0.5).t(), randn(m, n)
+
+
+def _across_k(randn: Randn, m: int, n: int, k: int) -> tuple[Tensor, ...]:
+    return randn(k, m).t(), randn(k, n) * k**-0.5, randn(m, n)
+
+
+def _with_zeros(randn: Randn, m: int, n: int, k: int) -> tuple[Tensor, ...]:
+    x, packed, scales = int4_inputs(randn, m, n, k)
+    return x, packed, scales, torch.randint(16, scales.shape).to(x.dtype)
+
+
+def _int8_inputs(randn: Randn, m: int, n: int, k: int) -> tuple[Tensor, ...]:
+    return randn(m, k), torch.randint(-127, 128, (n, k), dtype=torch.int8), randn(n, 1) * 0.01 * k**-0.5
+
+
+def _plus_residual(a: Tensor, b: Tensor, residual: Tensor) -> Tensor:
+    return a @ b + residual
+
+
+def _after_relu(a: Tensor, b: Tensor, residual: Tensor) -> Tensor:
+    """Work on an operand rules out `wgmma`."""
+    return a.relu() @ b + residual
+
+
+def _int4_from_zeros(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    codes = torch.stack((packed & 15, packed >> 4), -1).flatten(1).to(x.dtype).unflatten(1, (-1, 128))
+    return F.linear(x, ((codes - zeros[..., None]) * scales[..., None]).flatten(1))
+
+
+def _int8_linear(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    return F.linear(x, codes.to(x.dtype) * scales)
+
+
+_int4 = WORKLOADS["int4_linear"].fn
+_batched = WORKLOADS["batch_matmul_to_float"]
+# The edges are ragged, and K goes round the pipeline. The large one has a whole tile for each of 132 SMs.
+_SMALL, _LARGE = (200, 264, 456), (1528, 2808, 328)
+
+FORMS = {
+    "wgmma_two_consumers": _form(_plus_residual, _along_k, _LARGE, _wgmma, _consumers(2)),
+    "wgmma_one_consumer": _form(_plus_residual, _along_k, _SMALL, _wgmma, _consumers(1)),
+    "wgmma_two_transposed": _form(_plus_residual, _across_k, _LARGE, _wgmma, _consumers(2)),
+    "wgmma_one_transposed": _form(_plus_residual, _across_k, _SMALL, _wgmma, _consumers(1)),
+    "wgmma_batched": _form(_batched.fn, _batched.recipe, (3, 80, 160, 320), _wgmma),
+    "int4_gemv": _form(_int4, int4_inputs, (1, 264, 512), _mma),
+    "int4_split_k": _form(_int4, int4_inputs, (16, 256, 4096), _mma, _split_k),
+    "int4_many_rows": _form(_int4, int4_inputs, (100, 264, 640), _mma),
+    "int4_zero_points": _form(_int4_from_zeros, _with_zeros, (16, 264, 512), _mma),
+    "int8_weights": _form(_int8_linear, _int8_inputs, (16, 264, 512), _mma),
+    "mma_large_tiles": _form(_after_relu, _along_k, (1528, 1400, 328), _mma),
+    "mma_transposed": _form(_after_relu, _across_k, _SMALL, _mma),
+    "mma_unaligned": _form(_plus_residual, _along_k, (65, 154, 45), _mma),
+    "mma_split_k": _form(_plus_residual, _along_k, (16, 32, 4096), _mma, _split_k),
+    "mma_gemv": _form(_plus_residual, _along_k, (1, 264, 456), _mma),
+    "tf32": _form(_plus_residual, _along_k, _SMALL, _mma, _tf32),
+    "tf32_transposed": _form(_plus_residual, _across_k, (70, 40, 50), _mma, _tf32),
+}
