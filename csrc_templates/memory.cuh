@@ -15,6 +15,13 @@ __device__ __forceinline__ void copy_vector(T* to, const T* from, bool present =
   *reinterpret_cast<Vector*>(to) = value;
 }
 
+// As copy_vector, from registers to shared memory. NVRTC 13.2 would split some of these stores in two.
+template <int N>
+__device__ __forceinline__ void share_pair(float* to, const float* from) {
+  static_assert(N == 2);
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(shared_address(to)), "f"(from[0]), "f"(from[1]) : "memory");
+}
+
 template <class T>
 __device__ __forceinline__ void atomic_add(T* address, T value) {
   if constexpr (sizeof(T) == 8 && T(0.5) == 0) atomicAdd((unsigned long long*)address, value);

@@ -143,10 +143,7 @@ class _Printer:
                 target = self._element(statement.target, statement.target_index)
                 source = self._element(statement.source, statement.source_index)
                 present = "" if statement.mask == ALWAYS else f", {self._mask(statement.mask)}"
-                is_ahead = statement.target.slots > 1 and statement.source.memory == "global"
-                is_ahead &= statement.width * statement.target.dtype.itemsize >= 4
-                helper = "copy_async" if is_ahead else "copy_vector"
-                self._line(f"{helper}<{statement.width}>(&{target}, &{source}{present});")
+                self._line(f"{_copy_helper(statement)}<{statement.width}>(&{target}, &{source}{present});")
             case ir.Intrinsic():
                 constants = f"<{', '.join(map(str, statement.constants))}>" if statement.constants else ""
                 args = ", ".join(unwrapped(self._scalar(arg)) for arg in statement.args)
@@ -252,6 +249,16 @@ class _Printer:
         else:
             quotient = f"floor_divide({left}, {right})"
         return quotient if atom.kind == "//" else f"{left} - {quotient} * ({right})"
+
+
+def _copy_helper(copy: ir.Copy) -> str:
+    source, target = copy.source, copy.target
+    if target.slots > 1 and source.memory == "global" and copy.width * target.dtype.itemsize >= 4:
+        return "copy_async"
+    is_pair = copy.width == 2 and target.dtype == torch.float32 and copy.mask == ALWAYS
+    return (
+        "share_pair" if is_pair and (source.memory, target.memory) == ("local", "shared") else "copy_vector"
+    )
 
 
 def _identifier(variable: Variable) -> str:
