@@ -12,7 +12,7 @@ RUN = $(VENV)/bin/python -m
 # Named after everything that decides what is installed, since a fresh clone's file times say nothing.
 STAMP := $(VENV)/installed-$(firstword $(shell echo '$(CURDIR) $(PINS) $(EXTRAS)' | cat - setup.py | cksum))
 
-.PHONY: sweep test demo lint opinfo models test-cpu test-versions
+.PHONY: fuzz sweep test demo lint opinfo models test-cpu test-versions
 
 test: $(STAMP)
 	$(RUN) pytest -n 2 $(PYTEST_ARGS)
@@ -28,6 +28,13 @@ lint: $(STAMP)
 # The property tests at full length, and every int4 shape.
 sweep: $(STAMP)
 	PROPERTY_SEEDS=0:5000 ALL_INT4_SHAPES=1 $(RUN) pytest -n 2 tests/properties tests/schedule/test_matmul.py
+
+# Random programs against eager. One seed in four is dynamic, so more of those follow.
+fuzz: $(STAMP)
+	$(RUN) tools.fuzz --target cpu --seeds 0:1300
+	$(RUN) tools.fuzz --target cpu --seeds 1300:2100 --only dynamic
+	$(RUN) tools.fuzz --target sim --seeds 0:440
+	$(RUN) tools.fuzz --target sim --seeds 440:700 --only dynamic
 
 # All of OpInfo. It resumes from build/, and rewrites the table in the docs.
 opinfo: $(STAMP)

@@ -1,0 +1,1 @@
+"""A seeded differential fuzzer of whole programs: fuser against eager."""
