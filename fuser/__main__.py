@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from fuser.cache.disk import disk_cache
 from fuser.errors import CudaError, FuserError
 from fuser.options import VARIABLES, read_variable, resolve_options
-from fuser.runtime import driver, nvrtc
-from fuser.runtime.cuda_target import CudaTarget
-from fuser.runtime.disk_cache import disk_cache
+from fuser.targets.cuda import driver, nvrtc
+from fuser.targets.cuda.launcher import CudaTarget
 
 
 def info() -> None:

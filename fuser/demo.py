@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fuser
-from fuser.debug.text import table
 from fuser.errors import FuserError
-from fuser.runtime import driver
+from fuser.report.text import table
+from fuser.targets.cuda import driver
 
 TOLERANCE = 1e-4
 ROUNDS = 5

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from fuser.cache.variants import SizedVariant
 from fuser.capture.rehearsal import Graphs, graphs_of
-from fuser.debug.steps import KernelReport, Step, steps_of
+from fuser.executor import SegmentsFailed
 from fuser.gpu import Gpu
 from fuser.options import Options, resolve_options
 from fuser.pipeline import CompiledGraph, generators_for
-from fuser.report import Report
-from fuser.runtime.executor import SegmentsFailed
-from fuser.runtime.kernel_cache import SizedVariant
+from fuser.report.report import Report
+from fuser.report.steps import KernelReport, Step, steps_of
 from fuser.runtime.tensors import alignments
 
 

@@ -15,17 +15,17 @@ from fuser.capture.pieces import compile_pieces, has_cuts
 from fuser.capture.torch_compat.frames import hook_in
 from fuser.capture.translate import translate
 from fuser.debug.dump import dump
-from fuser.debug.reproducer import write_reproducer
 from fuser.debug.trace import scope
 from fuser.errors import FallbackError, FuserError, ScheduleError, summary
+from fuser.executor import Executor, SegmentsFailed, device_of
 from fuser.ir.program import Call, Program, Segment
 from fuser.ir.summary import ProductSummary
 from fuser.options import Options, resolve_options
-from fuser.runtime.cuda_target import CudaTarget
-from fuser.runtime.executor import Executor, SegmentsFailed, device_of
-from fuser.runtime.generator import CudaGenerator, Generator
-from fuser.runtime.sim_target import SimTarget
-from fuser.schedule.cuda.matmul.policy import is_worth_generating
+from fuser.report.reproducer import write_reproducer
+from fuser.targets.cuda.launcher import CudaTarget
+from fuser.targets.cuda.schedulers.matmul.policy import is_worth_generating
+from fuser.targets.cuda.simulated import SimTarget
+from fuser.targets.cuda.target import CudaGenerator, Generator
 
 Generators = Callable[[torch.device], Generator | None]
 
@@ -66,7 +66,7 @@ def generators_for(options: Options) -> Generators:
         if device.type == "cpu" and options.target == "sim":
             return CudaGenerator(SimTarget(options), options)
         if device.type == "cpu":
-            from fuser.runtime.cpu_generator import CpuGenerator  # a GPU's user never pays for loading LLVM
+            from fuser.targets.cpu.target import CpuGenerator  # a GPU's user never pays for loading LLVM
 
             return CpuGenerator(options)
         _warn_once(f"fuser makes no kernels for {device.type} tensors, so they run in eager.")

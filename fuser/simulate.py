@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser import sim
+from fuser.cache.binaries import compile_sources
 from fuser.gpu import Gpu
+from fuser.ir.launch import Source
 from fuser.options import resolve_options
-from fuser.runtime.binaries import compile_sources
-from fuser.runtime.target import Source
 
 
 def simulate(

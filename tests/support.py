@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fuser
-from fuser.runtime.sim_target import SimTarget
-from fuser.runtime.target import Source
+from fuser.ir.launch import Source
+from fuser.targets.cuda.simulated import SimTarget
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)

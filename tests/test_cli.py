@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from fuser.__main__ import main
+from fuser.cache.binaries import clear_memory_cache, compile_sources
+from fuser.ir.launch import Source
 from fuser.options import resolve_options
-from fuser.runtime import nvrtc
-from fuser.runtime.binaries import clear_memory_cache, compile_sources
-from fuser.runtime.target import Source
+from fuser.targets.cuda import nvrtc
 from tools.standin.testing import under_standin
 
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 import fuser
 from fuser.errors import ScheduleError
-from fuser.runtime.generator import CudaGenerator
-from fuser.runtime.sim_target import SimTarget
+from fuser.targets.cuda.simulated import SimTarget
+from fuser.targets.cuda.target import CudaGenerator
 from tests.support import assert_matches
 from tools.standin.testing import on_cuda
 from tools.workloads import WORKLOADS

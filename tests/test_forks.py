@@ -13,8 +13,10 @@ from llvmlite import binding
 
 import fuser
 from fuser import forks
+from fuser.cache import binaries
 from fuser.ir import index
-from fuser.runtime import binaries, llvm, nvrtc
+from fuser.runtime import llvm
+from fuser.targets.cuda import nvrtc
 from tests.cpu.native import check
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fuser
-from fuser.debug.sass import disassemble
+from fuser.targets.cuda.sass import disassemble
 from tests.support import FLOATS, check
 from tools.workloads import WORKLOADS
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import fuser
-from fuser.debug.text import table
+from fuser.report.text import table
 from tools.workloads import WORKLOADS, lstm_cell
 
 OPTIONS = {"target": "auto", "fallback": False}

@@ -21,13 +21,13 @@ import torch
 from torch import Tensor, nn
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
+from fuser.cache.binaries import clear_memory_cache, compile_sources
 from fuser.capture.rehearsal import graphs_of
-from fuser.debug.text import table
 from fuser.demo import Block
+from fuser.ir.launch import Source
 from fuser.options import resolve_options
 from fuser.pipeline import CompiledGraph, generators_for
-from fuser.runtime.binaries import clear_memory_cache, compile_sources
-from fuser.runtime.target import Source
+from fuser.report.text import table
 from tools.bench.ours import DTYPE
 from tools.bench.theirs import blank_inputs
 from tools.benchmark import MEMORY_BOUND

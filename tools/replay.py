@@ -22,10 +22,10 @@ import torch
 import torch.nn.functional as F
 
 import fuser
+from fuser.cache import binaries
 from fuser.capture.rehearsal import graphs_of
 from fuser.explain import report_on
-from fuser.runtime import binaries
-from fuser.runtime.target import Binary
+from fuser.ir.launch import Binary
 from tests.training.models import MODELS
 from tools.workloads import WORKLOADS
 

@@ -1,1 +1,1 @@
-"""Dumps, traces and pictures."""
+"""Traces and dumps, which any stage may write."""

@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 
+from fuser.cache.specialize import MAX_NARROW_INDEX, Specializer
+from fuser.cache.variants import SizedVariant, Variant, compile_variants
 from fuser.errors import ScheduleError
+from fuser.executor import MAX_PLANS
 from fuser.forks import new_lock
 from fuser.ir.index import Expr, Variable
+from fuser.ir.launch import Launch
 from fuser.ir.layout import dense_strides
 from fuser.ir.program import Sizes
 from fuser.lang.assemble import Assembly
@@ -17,15 +21,11 @@ from fuser.lang.definition import SIZE_PREFIX
 from fuser.lang.limits import check_schedule, iterations
 from fuser.lang.operands import in_memory, without_derivative
 from fuser.options import Options
-from fuser.runtime.cuda_target import CudaTarget
-from fuser.runtime.executor import MAX_PLANS
-from fuser.runtime.generator import CudaGenerator
-from fuser.runtime.kernel_cache import SizedVariant, Variant, compile_variants
-from fuser.runtime.sim_target import SimTarget
-from fuser.runtime.specialize import MAX_NARROW_INDEX, Specializer
-from fuser.runtime.target import Launch
 from fuser.runtime.tensors import conform
 from fuser.schedule.schedule import Schedule
+from fuser.targets.cuda.launcher import CudaTarget
+from fuser.targets.cuda.simulated import SimTarget
+from fuser.targets.cuda.target import CudaGenerator
 
 NAME = "hand-written"
 

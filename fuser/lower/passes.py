@@ -9,24 +9,24 @@ import torch
 from fuser.debug.trace import scope
 from fuser.gpu import WARP
 from fuser.lower import phases
-from fuser.lower.barriers import insert_barriers
 from fuser.lower.builder import Builder
 from fuser.lower.emit import Emitter
 from fuser.lower.indexing import Indexer
-from fuser.lower.interior import split_interior
 from fuser.lower.kernel_ir import Buffer, Kernel
 from fuser.lower.parameters import collect_parameters
-from fuser.lower.pipeline import pipeline
-from fuser.lower.prefetch import prefetch
-from fuser.lower.steady_state import split_steady_state
-from fuser.lower.task_memory import plan_task_memory
-from fuser.lower.transposes import transpose_in_registers
-from fuser.lower.vectorize import vectorize
 from fuser.lower.verify import verify_structure
-from fuser.lower.workspace import plan_workspace
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import Stage
+from fuser.targets.cpu.passes.prefetch import prefetch
+from fuser.targets.cpu.passes.steady_state import split_steady_state
+from fuser.targets.cpu.passes.task_memory import plan_task_memory
+from fuser.targets.cpu.passes.transposes import transpose_in_registers
+from fuser.targets.cuda.passes.barriers import insert_barriers
+from fuser.targets.cuda.passes.interior import split_interior
+from fuser.targets.cuda.passes.pipelining import pipeline
+from fuser.targets.cuda.passes.vectorize import vectorize
+from fuser.targets.cuda.passes.workspace import plan_workspace
 
 Pass = Callable[[Builder], None]
 

@@ -1,1 +1,1 @@
-"""Compiling, caching and launching kernels."""
+"""Runs a compiled program. It imports nothing of the compiler."""

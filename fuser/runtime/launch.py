@@ -14,10 +14,10 @@ from fuser.debug import trace
 from fuser.debug.dump import dump
 from fuser.errors import ScheduleError
 from fuser.gpu import MAX_BLOCK, MAX_GRID, MAX_THREADS, Gpu
+from fuser.ir.launch import Launch, LaunchSpec, Pointer, Scalar
 from fuser.options import Options
 from fuser.profile import active as profiles
 from fuser.profile import record_launch
-from fuser.runtime.target import Launch, LaunchSpec, Pointer, Scalar
 
 MAX_PARAMETERS = 4095  # 32,764 bytes, at 8 each
 PORTABLE_CLUSTER = 8

@@ -13,12 +13,12 @@ from weakref import WeakKeyDictionary
 import llvmlite
 from llvmlite import binding
 
-from fuser.cpu import Cpu
 from fuser.debug.dump import dump
 from fuser.errors import CompileError
 from fuser.forks import awaited
+from fuser.ir.launch import Binary, Source
 from fuser.options import Options
-from fuser.runtime.target import Binary, Source
+from fuser.targets.cpu.description import Cpu
 
 # LLVM would otherwise halve the vectors on some CPUs that have AVX-512.
 _WIDE_VECTORS = "-prefer-256-bit"

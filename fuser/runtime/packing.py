@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fuser.runtime.target import Pointer, Scalar
+from fuser.ir.launch import Pointer, Scalar
 
 SLOT_BYTES = 8
 

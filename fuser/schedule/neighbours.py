@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from fuser.schedule import cpu, cuda
-from fuser.schedule.cuda.matmul.warpgroups import Warpgroups
-from fuser.schedule.cuda.matmul.warps import Warps
 from fuser.schedule.problem import Heuristic, launch_sizes
 from fuser.schedule.tiling import SPLITS
+from fuser.targets.cpu import schedulers as cpu
+from fuser.targets.cuda import schedulers as cuda
+from fuser.targets.cuda.schedulers.matmul.warpgroups import Warpgroups
+from fuser.targets.cuda.schedulers.matmul.warps import Warps
 
 MAX_NEIGHBOURS = 6
 

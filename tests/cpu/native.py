@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 import fuser
 from fuser.capture.decompositions import ALWAYS
-from fuser.cpu import host_cpu
 from fuser.options import resolve_options
 from fuser.pipeline import CompiledGraph
-from fuser.runtime.cpu_generator import CpuGenerator
+from fuser.targets.cpu.description import host_cpu
+from fuser.targets.cpu.target import CpuGenerator
 from tests.support import assert_matches, twin
 
 HOST = dataclasses.replace(host_cpu(), cores=2)
@@ -62,7 +62,7 @@ def check(fn, *args, kernels=None, tolerance=None, **settings):
 
 @contextlib.contextmanager
 def threads(count):
-    with mock.patch("fuser.runtime.cpu_generator.MIN_THREADED_WORK", 0):
+    with mock.patch("fuser.targets.cpu.target.MIN_THREADED_WORK", 0):
         before = torch.get_num_threads()
         torch.set_num_threads(count)
         try:

@@ -84,10 +84,8 @@ def test_symbolic_sizes_in_bfloat16(name):
 
 @pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if w.family != "matmul"])
 def test_workload_with_streamed_stores(name, monkeypatch):
-    monkeypatch.setattr(
-        "fuser.runtime.cpu_generator.host_cpu", lambda: dataclasses.replace(HOST, cache_bytes=0)
-    )
-    monkeypatch.setattr("fuser.lower.prefetch.MIN_STREAM_BYTES", 0)
+    monkeypatch.setattr("fuser.targets.cpu.target.host_cpu", lambda: dataclasses.replace(HOST, cache_bytes=0))
+    monkeypatch.setattr("fuser.targets.cpu.passes.prefetch.MIN_STREAM_BYTES", 0)
     workload = WORKLOADS[name]
     ours, theirs = (workload.inputs("check", torch.float32) for _ in range(2))
     with fuser.profile() as seen:

@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 
 import fuser
+from fuser.cache.binaries import clear_memory_cache
 from fuser.capture.rehearsal import graphs_of
-from fuser.cpu import Cpu
 from fuser.options import resolve_options
 from fuser.pipeline import CompiledGraph
-from fuser.runtime import cpu_target
-from fuser.runtime.binaries import clear_memory_cache
-from fuser.runtime.cpu_generator import CpuGenerator
 from fuser.runtime.llvm import Llvm
-from fuser.runtime.openmp import pool
+from fuser.targets.cpu import launcher as cpu_target
+from fuser.targets.cpu.description import Cpu
+from fuser.targets.cpu.openmp import pool
+from fuser.targets.cpu.target import CpuGenerator
 from tests.cpu.native import HOST, check, compiled, threads
 from tests.cpu.test_kernels import CASES
 from tests.support import assert_matches
@@ -88,7 +88,7 @@ import mmap, os, sys, torch, torch._dynamo
 del os.sched_getaffinity, mmap.MADV_HUGEPAGE
 sys.modules["cuda"] = sys.modules["cuda.bindings"] = None
 import fuser
-from fuser.runtime.openmp import pool
+from fuser.targets.cpu.openmp import pool
 torch.set_num_threads(3)
 x = torch.randn(3000, 3000)
 want = x.sin() * 2

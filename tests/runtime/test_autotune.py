@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fuser
-from fuser.runtime import autotune
-from fuser.runtime.binaries import clear_memory_cache
+from fuser.cache import tuning as autotune
+from fuser.cache.binaries import clear_memory_cache
 from tests.support import assert_matches, check, twin
 from tools.standin.testing import on_cuda, under_standin
 from tools.workloads import WORKLOADS, gradients, trainable

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from fuser.cache import binaries
+from fuser.cache import disk as disk_cache
+from fuser.cache.binaries import clear_memory_cache
+from fuser.ir.launch import Binary, Source
 from fuser.options import resolve_options
 from fuser.profile import profile
-from fuser.runtime import binaries, disk_cache, nvrtc
-from fuser.runtime.binaries import clear_memory_cache
-from fuser.runtime.sim_target import SimTarget
-from fuser.runtime.target import Binary, Source
+from fuser.targets.cuda import nvrtc
+from fuser.targets.cuda.simulated import SimTarget
 
 fork = multiprocessing.get_context("fork")  # a new interpreter would spend seconds importing torch
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

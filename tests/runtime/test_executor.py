@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import fuser
-from fuser import sim
-from fuser.runtime import executor
-from fuser.runtime.binaries import clear_memory_cache
-from fuser.runtime.sim_target import SimTarget
+from fuser import executor, sim
+from fuser.cache.binaries import clear_memory_cache
+from fuser.targets.cuda.simulated import SimTarget
 from tests.support import DEVICE, assert_matches, check
 
 

@@ -8,12 +8,12 @@ import torch
 
 from fuser.debug import trace
 from fuser.errors import CompileError, CudaError, ScheduleError
+from fuser.ir.launch import LaunchSpec, Pointer, Scalar, Source
 from fuser.options import resolve_options
 from fuser.profile import profile
-from fuser.runtime import driver, nvrtc
-from fuser.runtime.cuda_target import CudaTarget
-from fuser.runtime.sim_target import SimTarget
-from fuser.runtime.target import LaunchSpec, Pointer, Scalar, Source
+from fuser.targets.cuda import driver, nvrtc
+from fuser.targets.cuda.launcher import CudaTarget
+from fuser.targets.cuda.simulated import SimTarget
 from tools.standin.testing import on_cuda, under_standin
 
 KIB = 1024

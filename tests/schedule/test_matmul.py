@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import fuser
 from fuser import Gpu, sim
-from fuser.debug.sass import disassemble
 from fuser.gpu import GPUS, KIB
+from fuser.targets.cuda.sass import disassemble
 from tests.support import DEVICE, count_barriers, edited_kernels, without_barrier
 from tools.workloads import INT4_SHAPES, WORKLOADS, int4_inputs
 

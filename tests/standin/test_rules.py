@@ -7,9 +7,9 @@ import pytest
 import torch
 from cuda.bindings import driver as cu
 
+from fuser.ir.launch import Source
 from fuser.options import Options
-from fuser.runtime import nvrtc
-from fuser.runtime.target import Source
+from fuser.targets.cuda import nvrtc
 from tools.standin.testing import under_standin
 
 KIB = 1024

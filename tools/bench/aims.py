@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fuser.debug.text import table
 from fuser.gpu import KIB
+from fuser.report.text import table
 from tools.workloads import WORKLOADS
 
 MAX_LAUNCHES = {"forward": 26, "backward": 16}  # of kernels

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fuser.debug.sass import disassemble
 from fuser.gpu import GPUS, KIB, WARP
+from fuser.targets.cuda.sass import disassemble
 
 GPU = GPUS["sm_90"]
 PHASES = ("forward", "saving", "backward")  # "saving" is the forward pass of training

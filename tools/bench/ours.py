@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import fuser
-from fuser.runtime.kernel_cache import SizedVariant
+from fuser.cache.variants import SizedVariant
 from fuser.runtime.launch import zeroed_positions
 from tools.bench.launches import GPU, Figures, describe
 from tools.workloads import Workload, as_tuple, gradients, trainable

@@ -21,11 +21,11 @@ from torch._inductor.codecache import PyCodeCache
 
 import fuser
 from fuser.gpu import GPUS, Gpu
+from fuser.ir.launch import LaunchSpec, Pointer, Source
 from fuser.options import resolve_options
-from fuser.runtime import driver
-from fuser.runtime.cuda_target import DEFAULT_SHARED_BYTES, CudaTarget
-from fuser.runtime.target import LaunchSpec, Pointer, Source
-from fuser.runtime.timing import median_seconds
+from fuser.targets.cuda import driver
+from fuser.targets.cuda.launcher import DEFAULT_SHARED_BYTES, CudaTarget
+from fuser.targets.timing import median_seconds
 from tools.checks.features import FEATURES
 from tools.checks.judging import LIMITS, Failed, Skipped, attempt, relative_error, require, require_close
 from tools.checks.mirror import mirrored

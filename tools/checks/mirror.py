@@ -13,11 +13,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from fuser.runtime import cuda_target, driver, nvrtc
+from fuser.ir.launch import Binary, Launch, LaunchSpec, Source
 from fuser.runtime.launch import call_parameters
-from fuser.runtime.sim_target import SimTarget
-from fuser.runtime.target import Binary, Launch, LaunchSpec, Source
 from fuser.sim.values import POISON
+from fuser.targets.cuda import driver, nvrtc
+from fuser.targets.cuda import launcher as cuda_target
+from fuser.targets.cuda.simulated import SimTarget
 from tools.checks.judging import LIMITS, require
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

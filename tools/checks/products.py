@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuser.debug.steps import KernelReport
+from fuser.report.steps import KernelReport
 from tools.workloads import SIZES, WORKLOADS, Randn, Recipe, Workload, int4_inputs
 
 Sign = Callable[[KernelReport], bool]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from fuser.debug.text import table
+from fuser.report.text import table
 from tools.checks.workers import Record
 
 COPY_AIM, INDUCTOR_AIM, CUBLAS_AIM, INT4_COPY_AIM, INT4_MAX_ROWS = 0.9, 1.2, 0.9, 0.8, 32

@@ -1,1 +1,0 @@
-"""From kernel IR to text."""

@@ -1,0 +1,1 @@
+"""What `explain` shows, and reproducers: views of a compiled program, for people."""

@@ -1,0 +1,78 @@
+"""The result of `fuser.explain`: plain data, shown as a table or as a page."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fuser.profile import Fallback
+from fuser.report import page
+from fuser.report.steps import KernelReport, Step
+from fuser.report.text import count_of, size_of, table
+
+
+@dataclass(repr=False)
+class Report:
+    arch: str
+    title: str = ""
+    steps: list[Step] = field(default_factory=list)
+
+    @property
+    def kernels(self) -> list[KernelReport]:
+        """One for each launch."""
+        return [kernel for step in self.steps for kernel in step.kernels]
+
+    @property
+    def library_calls(self) -> list[str]:
+        return [step.name for step in self.steps if step.role == "library"]
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [Fallback(step.name, step.reasons[0]) for step in self.steps if step.role == "fallback"]
+
+    @property
+    def fused_bytes(self) -> int:
+        """What the generated kernels must read and write."""
+        return sum(step.fused_bytes for step in self.steps)
+
+    @property
+    def unfused_bytes(self) -> int:
+        """What their ops would read and write as one kernel each."""
+        return sum(step.unfused_bytes for step in self.steps)
+
+    def html(self) -> str:
+        """One page that needs no other file and no script."""
+        return page.document(self.title, self._repr_html_())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.html(), encoding="utf-8", errors="replace")
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self.title, self._summary(), self.steps)
+
+    def _summary(self) -> list[str]:
+        lines = [f"{count_of(len(self.kernels), 'generated launch', 'es')} for {self.arch}"]
+        if self.unfused_bytes:
+            change = self.fused_bytes / self.unfused_bytes - 1
+            lines.append(
+                f"traffic, from the tensors' sizes: {size_of(self.fused_bytes)} fused, "
+                f"{size_of(self.unfused_bytes)} op by op ({change:+.0%})"
+            )
+        calls = ", ".join(f"{name} x{count}" for name, count in Counter(self.library_calls).items())
+        return [*lines, f"library calls: {calls or 'none'}", f"fallbacks: {len(self.fallbacks) or 'none'}"]
+
+    def __repr__(self) -> str:
+        heading, *totals = self._summary()
+        rows: list[list[object]] = [["kernel", "phase", "scheduler", "grid", "block"]]
+        rows[0] += ["shared", "registers", "spills"]
+        for k in self.kernels:
+            grid, block = ("x".join(map(str, dims)) for dims in (k.grid, k.block))
+            rows.append(
+                [k.name, k.phase, k.scheduler, grid, block, k.shared_bytes, k.registers, k.spill_bytes]
+            )
+        if self.arch == "cpu":  # LLVM doesn't report on registers
+            rows = [[*rows[0][:3], "tasks", "lanes", "workspace"], *(row[:-2] for row in rows[1:])]
+        reasons = [f"  {f.op} x{count}: {f.reason}" for f, count in Counter(self.fallbacks).items()]
+        return "\n".join([heading, *([table(rows)] if self.kernels else []), *totals, *reasons])

@@ -1,0 +1,1 @@
+"""CPUs: LLVM IR with explicit vectors, run on torch's OpenMP threads."""

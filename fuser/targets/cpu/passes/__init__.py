@@ -1,0 +1,1 @@
+"""The passes over kernel IR that only a CPU needs."""

@@ -1,0 +1,23 @@
+"""Places a task's large buffers in a workspace on the heap: a thread's stack may be small."""
+
+from __future__ import annotations
+
+from fuser.ir.index import ceil_div
+from fuser.lower import kernel_ir as ir
+from fuser.lower.builder import Builder
+from fuser.targets.cpu.description import CACHE_LINE
+
+MAX_STACK_BYTES = 4096  # for each buffer
+
+
+def plan_task_memory(b: Builder) -> None:
+    kernel = b.kernel
+    for buffer in dict.fromkeys(
+        node.buffer for node in ir.walk(*kernel.body) if isinstance(node, ir.Declare)
+    ):
+        nbytes = buffer.nbytes * (kernel.warp if buffer.memory == "local" else 1)
+        if buffer.memory != "global" and nbytes.high > MAX_STACK_BYTES:
+            buffer.offset = kernel.shared_bytes
+            kernel.shared.append(buffer)
+            # One line more, so that rows whose length is a power of two fall into different cache sets.
+            kernel.shared_bytes += (ceil_div(nbytes, CACHE_LINE) + 1) * CACHE_LINE

@@ -1,0 +1,179 @@
+"""Reading and writing a vector's elements, by the cheapest access that their places allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from fuser.ir import ops
+from fuser.targets.cpu.description import CACHE_LINE
+from fuser.targets.cpu.printer.scalars import cast, operation
+from fuser.targets.cpu.printer.values import Vector
+
+MAX_SHUFFLED_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class Access:
+    """Elements at `offsets` from `pointer`, in the lanes that `mask` has, or in all.
+
+    `stride` is the step from lane to lane, if that is a known constant. Otherwise offsets that `may_run` are
+    often adjacent, which is worth a test at run time. A store that `may_stream` goes past the caches if its
+    address has none of the launch's `streaming_bits`, which spares reading the lines that it fills.
+    """
+
+    pointer: str
+    dtype: torch.dtype
+    offsets: Vector
+    stride: int | None
+    mask: Vector | None
+    may_run: bool = False
+    may_stream: bool = False
+
+    @property
+    def _zeros(self) -> Vector:
+        """A vector as it is in memory, where a boolean takes a byte."""
+        stored = torch.uint8 if self.dtype == torch.bool else self.dtype
+        return replace(self.offsets, dtype=stored, text="zeroinitializer")
+
+    @property
+    def _active(self) -> Vector:
+        return (self.mask or self.offsets.code.constant(True, torch.bool)).widened(self.offsets.lanes)
+
+    def _at(self, offset: str) -> str:
+        return self.offsets.code.let(f"getelementptr {self._zeros.element}, ptr {self.pointer}, {offset}")
+
+    def _as_run(self) -> tuple[str, Access]:
+        """Whether the elements are adjacent, and the access that takes them if so."""
+        offsets, counting = (
+            self.offsets,
+            self.offsets.code.sequence(range(self.offsets.lanes), self.offsets.dtype),
+        )
+        first = offsets.shuffle([0])
+        run = replace(self, pointer=self._at(f"{first.element} {first.lane()}"), offsets=counting, stride=1)
+        return ((offsets - counting).equals(first) | ~self._active).all(), run
+
+    def _fills_vector(self) -> str | None:
+        """A test, where a whole access is much cheaper than a masked one."""
+        if self.mask is None or (self.stride == 1 and self.mask.lanes > 1 and self.mask.code.cpu.has_masks):
+            return None
+        return (
+            self.mask.all() if self.stride is not None and abs(self.stride) <= MAX_SHUFFLED_STRIDE else None
+        )
+
+    def load(self) -> Vector:
+        """Zero in the other lanes."""
+        return cast(self._load(), self.dtype)
+
+    def _load(self) -> Vector:
+        zeros, code = self._zeros, self.offsets.code
+        if self.stride == 0:
+            return self._load_one()
+        if is_full := self._fills_vector():
+            rare = (lambda: zeros) if self.mask and self.mask.lanes == 1 else self._load_some
+            return code.either(is_full, zeros, replace(self, mask=None)._load, rare)
+        if self.mask is None and self.stride is not None and abs(self.stride) <= MAX_SHUFFLED_STRIDE:
+            return self._load_span(self.stride)
+        if self.may_run and self.stride is None:
+            is_run, run = self._as_run()
+            return code.either(is_run, zeros, run._load, self._load_some)
+        return self._load_some()
+
+    def _whole(self, pointer: str) -> Vector:
+        return self._zeros.like(f"load {self._zeros.type}, ptr {pointer}, align {self.dtype.itemsize}")
+
+    def _load_one(self) -> Vector:
+        one = replace(self, offsets=replace(self.offsets, lanes=1))
+        if self.mask is None:
+            return one._whole(self.pointer)
+        value = self.mask.code.either(
+            self._any(), one._zeros, lambda: one._whole(self.pointer), lambda: one._zeros
+        )
+        return self.mask.select(value, self._zeros)
+
+    def _any(self) -> str:
+        return self.offsets.code.let(f"xor i1 {(~self._active).all()}, true")
+
+    def _load_span(self, stride: int) -> Vector:
+        """Load the whole span, and pick. The last load overlaps, so as not to pass the last element."""
+        lanes = self.offsets.lanes
+        wanted = [lane * stride for lane in range(lanes)]
+        result = None
+        for start in range(min(wanted), max(wanted) + 1, lanes):
+            start = min(start, max(wanted) + 1 - lanes)
+            piece = self._whole(self._at(f"i64 {start}"))
+            picks = [
+                lanes + at - start if 0 <= at - start < lanes else lane for lane, at in enumerate(wanted)
+            ]
+            result = piece if stride == 1 else (result or piece).shuffle(picks, piece)
+        assert result is not None
+        return result
+
+    def _masked(self, contiguous: str, scattered: str) -> tuple[str, str]:
+        """The name of an intrinsic, and its arguments that give the address."""
+        lanes, names = self.offsets.lanes, self._zeros.in_names
+        if self.stride == 1:
+            return f"llvm.masked.{contiguous}.{names}.p0", f"ptr {self.pointer}"
+        return f"llvm.masked.{scattered}.{names}.v{lanes}p0", f"<{lanes} x ptr> {self._at(str(self.offsets))}"
+
+    def _load_some(self) -> Vector:
+        zeros, (name, address) = self._zeros, self._masked("load", "gather")
+        arguments = (address, f"i32 {self.dtype.itemsize}", str(self._active), str(zeros))
+        return replace(zeros, text=zeros.code.call(zeros.type, name, *arguments))
+
+    def store(self, value: Vector) -> None:
+        """Of lanes with one place, the last wins."""
+        code, value = value.code, cast(value, self._zeros.dtype)
+        if self.stride == 0 and (value.lanes == 1 or self.mask is None):
+            last = value.shuffle([value.lanes - 1])
+            code.branch(self._any(), lambda: self._store_whole(last))
+        elif self.stride == 0:
+            bits = f"i{self._active.lanes}"
+            active = code.let(f"bitcast {self._active} to {bits}")
+            above = code.call(bits, f"llvm.ctlz.{bits}", f"{bits} {active}", "i1 false")
+            lane = code.let(f"sub {bits} {self._active.lanes - 1}, {above}")
+            last = code.from_scalar(code.let(f"extractelement {value}, {bits} {lane}"), value.dtype)
+            code.branch(self._any(), lambda: self._store_whole(last))
+        else:
+            self._store(value.widened(self.offsets.lanes))
+
+    def _store(self, value: Vector) -> None:
+        if self.stride == 1 and self.mask is None:
+            self._store_whole(value)
+        elif self.stride == 1 and (is_full := self._fills_vector()):
+            value.code.branch(is_full, lambda: self._store_whole(value), lambda: self._store_some(value))
+        elif self.may_run and self.stride is None:
+            is_run, run = self._as_run()
+            value.code.branch(is_run, lambda: run._store(value), lambda: self._store_some(value))
+        else:
+            self._store_some(value)
+
+    def _store_whole(self, value: Vector) -> None:
+        code, store = value.code, f"store {value}, ptr {self.pointer}"
+        if not self.may_stream or value.lanes * self.dtype.itemsize < CACHE_LINE:
+            code.add(f"{store}, align {self.dtype.itemsize}")
+            return
+        excess = code.let(f"and i64 {code.let(f'ptrtoint ptr {self.pointer} to i64')}, %streaming_bits")
+        code.branch(
+            code.let(f"icmp eq i64 {excess}, 0"),
+            lambda: code.add(f"{store}, align {CACHE_LINE}, !nontemporal !{{i32 1}}"),
+            lambda: code.add(f"{store}, align {self.dtype.itemsize}"),
+        )
+
+    def _store_some(self, value: Vector) -> None:
+        name, address = self._masked("store", "scatter")
+        value.code.call("void", name, str(value), address, f"i32 {self.dtype.itemsize}", str(self._active))
+
+    def add(self, value: Vector) -> None:
+        """Lane after lane, since their places may coincide. No other thread may be adding."""
+        code, wide = value.code, ops.compute_dtype(self.dtype)
+        if self.stride == 1 or self.offsets.lanes == 1:
+            self.store(cast(operation("add", [cast(self.load(), wide), cast(value, wide)], wide), self.dtype))
+            return
+        with code.loop("lane", "0", str(self.offsets.lanes)) as (lane, _):
+            pick: Callable[[Vector], Vector] = lambda x: code.from_scalar(x.lane(lane), x.dtype)  # noqa: E731
+            place = self._at(f"{self.offsets.element} {self.offsets.lane(lane)}")
+            one = Access(place, self.dtype, code.constant(0, self.offsets.dtype), 0, None)
+            code.branch(self._active.lane(lane), lambda: one.add(pick(value.widened(self.offsets.lanes))))

@@ -1,0 +1,104 @@
+"""Steps that the CPU schedulers share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from fuser.ir.fusion import Fusion, Reduction
+from fuser.ir.index import Axis, Expr
+from fuser.schedule.grid import finish_in_last_block, grid_reductions
+from fuser.schedule.problem import Problem, Traits, power_of_two_above
+from fuser.schedule.rewrites import cheaper_arithmetic
+from fuser.schedule.schedule import Schedule
+from fuser.schedule.stage import Nest, Stage
+from fuser.schedule.tiling import stages_along, tile
+from fuser.targets.cpu.description import Cpu
+from fuser.targets.cpu.schedulers.divisors import check_divisors
+from fuser.targets.cpu.schedulers.runs import Digits, cut, run_of
+
+STRIP_ELEMENTS = 2048
+TASK_ELEMENTS = 16384  # with fewer, a task's partial results would cost as much as its work
+TASKS_PER_CORE = 4
+MAX_CHAIN = 512  # the most terms that a sum adds one after another, since each rounds
+MAX_DOUBLED_VALUES = 80
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The kernel's width, and the length of a run along each axis that has lanes."""
+
+    lanes: int
+    runs: tuple[tuple[Axis, Expr], ...]
+
+    def schedule(self, fusion: Fusion, *marks: Expr) -> tuple[Schedule, Digits]:
+        """A blank schedule over digits. The first of the axes is cut at `marks` as well."""
+        units = {along: [*(marks if k == 0 else ()), run] for k, (along, run) in enumerate(self.runs)}
+        fusion, digits = cut(cheaper_arithmetic(check_divisors(fusion)), units)
+        return Schedule(fusion), digits
+
+    def strips(
+        self, s: Schedule, nest: Nest, digits: Sequence[Axis], elements: int = STRIP_ELEMENTS
+    ) -> list[Axis]:
+        """Loops over strips of up to so many elements, over the vectors of a strip, and over their lanes."""
+        *upper, low = digits
+        levels = ("step", even_steps(low, self.lanes, elements), None), ("lane", self.lanes, "thread.x")
+        strip, step, lane = tile(s, nest, low, ("strip", None), *levels)
+        return [merged(s, nest, [*upper, strip]), step, lane]
+
+    def spread(self, s: Schedule, digits: Sequence[Axis]) -> None:
+        """Pointwise work, a strip to a task."""
+        nest = s.nest(*digits)
+        s.parallelize(nest, self.strips(s, nest, digits)[0], "block.x")
+        s.transform_like(nest, stages_along(s, digits))
+
+    def finish(self, s: Schedule, traits: Traits, digits: Digits, hoisted: Sequence[Stage] = ()) -> Schedule:
+        for side in traits.sides:
+            self.spread(s, digits[side])
+        for stage in grid_reductions(s):
+            finish_in_last_block(s, stage)
+        s.inline(hoisted, whole=[stage for stage in s.stages if stage.memory == "shared"])
+        return s
+
+
+def vectors_along(problem: Problem, cpu: Cpu, along: Axis, whole: bool = False) -> Vectors:
+    """Two registers a vector, where runs are long: two chains of dependent operations then overlap."""
+    traits = problem.traits
+    run = along.extent if whole else run_of(problem, along)
+    length, doubled = run.evaluate(problem.sizes), 2 * cpu.lanes
+    if run.value is not None and length < cpu.lanes and not traits.sides:
+        lanes = power_of_two_above(length)
+    elif length >= 4 * doubled or (run.value or 1) % doubled == 0:
+        lanes = doubled if len(traits.fusion.values) <= MAX_DOUBLED_VALUES else cpu.lanes
+    else:
+        lanes = cpu.lanes
+    return Vectors(lanes, ((along, run), *((side, run_of(problem, side)) for side in traits.sides)))
+
+
+def even_steps(along: Axis, width: int, elements: int) -> int:
+    """How many steps of this width a strip takes. Strips are of equal length, where that is known."""
+    most = max(elements // width, 1)
+    if along.extent.value is None:
+        return most
+    steps = max(-(-along.extent.value // width), 1)
+    return -(-steps // -(-steps // most))
+
+
+def merged(s: Schedule, nest: Nest, loops: Sequence[Axis]) -> Axis:
+    return reduce(lambda outer, inner: s.merge(nest, outer, inner), loops)
+
+
+def splits_for(tasks: int, elements: int, chain: int, cpu: Cpu) -> int:
+    """Among how many tasks to share a reduction, to fill the cores and to keep chains of sums short."""
+    wanted = min(TASKS_PER_CORE * cpu.cores // max(tasks, 1), elements // TASK_ELEMENTS, chain)
+    return max(wanted, -(-chain // MAX_CHAIN), 1)
+
+
+def rounds_at_each_step(stage: Stage) -> bool:
+    value = stage.value
+    return (
+        isinstance(value, Reduction)
+        and value.dtype.is_floating_point
+        and value.kind in ("sum", "welford", "softmax")
+    )

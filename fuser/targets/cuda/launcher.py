@@ -1,0 +1,170 @@
+"""Runs kernels on a GPU, on torch's current stream."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuser.cache.binaries import compile_sources
+from fuser.capture.torch_compat.tensors import stream_finder
+from fuser.debug.trace import scope
+from fuser.errors import CudaError, ScheduleError
+from fuser.gpu import KIB
+from fuser.ir.launch import Binary, Launch, LaunchSpec, MappedTensor, Source
+from fuser.options import Options
+from fuser.runtime.launch import (
+    MAX_PARAMETERS,
+    PORTABLE_CLUSTER,
+    all_arguments,
+    check_limits,
+    watched,
+    zeroed_positions,
+)
+from fuser.runtime.packing import SLOT_BYTES, packer
+from fuser.targets.cuda import driver, nvrtc
+from fuser.targets.cuda.tensor_maps import tensor_map
+
+DEFAULT_SHARED_BYTES = 48 * KIB  # static and dynamic together; a kernel must opt in to more
+# torch's default stream. Its other name, 0, means a per-thread stream under a setting of the bindings.
+STREAM_LEGACY = 1
+
+
+class CudaTarget:
+    def __init__(self, device_index: int, options: Options) -> None:
+        self.index = device_index
+        self.options = options
+        self.device = driver.device(device_index)
+        self.gpu = self.device.gpu
+        _check_versions(self.gpu.capability)
+
+    def compile(self, sources: Sequence[Source]) -> list[Binary | Exception]:
+        return compile_sources(sources, self.gpu.capability, self.options)
+
+    def prepare(self, binary: Binary, spec: LaunchSpec) -> Launch:
+        check_limits(binary.name, spec, self.gpu)
+        with scope("load", kernel=binary.name, device=self.index):
+            function = self.device.load(binary)
+            self._configure(binary.name, function, spec)
+        return watched(self._runner(binary.name, function, spec), binary.name, spec, self.options)
+
+    def _configure(self, name: str, function: driver.Function, spec: LaunchSpec) -> None:
+        room = self.gpu.shared_bytes - function.static_shared_bytes
+        if math.prod(spec.block) > function.max_threads or spec.shared_bytes > room:
+            raise ScheduleError(
+                f"{name} can't be launched with block {spec.block} and {spec.shared_bytes} shared bytes: "
+                f"as compiled, it allows {function.max_threads} threads and {room} bytes"
+            )
+        if function.static_shared_bytes + spec.shared_bytes > DEFAULT_SHARED_BYTES:
+            with self.device.current():
+                # All there is, not what this launch needs, because other launches share the function.
+                function.set("MAX_DYNAMIC_SHARED_SIZE_BYTES", room)
+        if math.prod(spec.cluster) > PORTABLE_CLUSTER:
+            with self.device.current():
+                function.set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+
+    def _runner(
+        self, name: str, function: driver.Function, spec: LaunchSpec
+    ) -> Callable[[Sequence[Any]], None]:
+        index, device, context = self.index, self.device, int(self.device.context)
+        current_context, current_stream = driver.api().cuCtxGetCurrent, stream_finder()
+        zeroed, empty = zeroed_positions(spec), 0 in spec.grid
+        maps = any(isinstance(item, MappedTensor) for item in spec.parameters)
+        pack, filled = packer(spec.parameters), slice(SLOT_BYTES * len(spec.parameters))
+        launch_kernel = _launcher(function, spec)
+
+        def run(args: Sequence[Any]) -> None:
+            status, current = current_context()
+            if status:
+                raise driver.failure("cuCtxGetCurrent", status)
+            if int(current) != context:
+                with device.current():
+                    return run(args)
+            stream = current_stream(index) or STREAM_LEGACY
+            for position in zeroed:
+                if size := args[position].nbytes:
+                    driver.call("cuMemsetD8Async", args[position].data_ptr(), 0, size, stream)
+            if not empty:
+                slots, table = _thread.arguments
+                slots[filled] = pack(*args)
+                if maps:  # the descriptors must live until the launch has copied them
+                    table, _descriptors = _with_tensor_maps(spec, args)
+                [status] = launch_kernel(stream, table, 0)
+                if status:
+                    raise driver.failure(f"Launching {name}", status)
+
+        return run
+
+
+def _check_versions(capability: int) -> None:
+    """A cubin needs a driver of its compiler's major version; PTX needs the minor one too."""
+    compiler, supported = nvrtc.version(), driver.version()
+    parts = 1 if nvrtc.architecture(capability).startswith("sm_") else 2
+    if compiler[:parts] > supported[:parts]:
+        raise CudaError(
+            f"NVRTC {compiler[0]}.{compiler[1]} is too new for this driver, which supports CUDA "
+            f"{supported[0]}.{supported[1]}: update the driver, or {nvrtc.CU12_REMEDY}."
+        )
+
+
+class _ArgumentBuffer(threading.local):
+    """An 8-byte slot for each argument, and the table of their addresses that the driver takes.
+
+    The driver has copied them when a launch returns, so all kernels share one buffer. It releases the GIL
+    meanwhile, so each thread has its own."""
+
+    def __init__(self) -> None:
+        slots = (ctypes.c_uint64 * MAX_PARAMETERS)()
+        start = ctypes.addressof(slots)
+        self.table = (ctypes.c_void_p * MAX_PARAMETERS)(
+            *range(start, start + ctypes.sizeof(slots), SLOT_BYTES)
+        )
+        self.arguments = memoryview(slots).cast("B"), ctypes.addressof(self.table)
+
+
+_thread = _ArgumentBuffer()
+
+
+def _with_tensor_maps(spec: LaunchSpec, args: Sequence[Any]) -> tuple[int, list[Any]]:
+    """A table of arguments in which mapped tensors are descriptors, and what owns the memory of both."""
+    count = len(spec.parameters)
+    owners: list[Any] = [table := (ctypes.c_void_p * count)(*_thread.table[:count])]
+    for position, (item, tensor) in enumerate(zip(spec.parameters, all_arguments(spec, args))):
+        if isinstance(item, MappedTensor):
+            owners.append(tensor_map(item, tensor.data_ptr() + item.offset))
+            table[position] = ctypes.addressof(owners[-1])
+    return ctypes.addressof(table), owners
+
+
+def _launcher(function: driver.Function, spec: LaunchSpec) -> Callable[[int, int, int], Any]:
+    """The driver's launch, lacking only the stream, the table of arguments and `extra`."""
+    api = driver.api()
+    if spec.cluster == (1, 1, 1) and not spec.overlaps:
+        return functools.partial(
+            api.cuLaunchKernel, function.handle, *spec.grid, *spec.block, spec.shared_bytes
+        )
+
+    cluster, overlap = api.CUlaunchAttribute(), api.CUlaunchAttribute()
+    cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = cluster.value.clusterDim
+    size.x, size.y, size.z = spec.cluster
+    overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    attributes = [cluster] * (spec.cluster != (1, 1, 1)) + [overlap] * spec.overlaps
+
+    @functools.lru_cache(maxsize=8)
+    def configuration(stream: int) -> Any:
+        config = api.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = spec.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = spec.block
+        config.sharedMemBytes = spec.shared_bytes
+        config.hStream = stream
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    return lambda stream, table, extra: api.cuLaunchKernelEx(
+        configuration(stream), function.handle, table, extra
+    )

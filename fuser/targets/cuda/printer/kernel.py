@@ -1,0 +1,269 @@
+"""Prints a kernel as CUDA C++."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from fuser.errors import ScheduleError
+from fuser.gpu import KIB, VECTOR_BYTES, Gpu
+from fuser.ir.index import ONE, Atom, Binary, Expr, Variable, is_nonnegative, product
+from fuser.ir.mask import ALWAYS, Mask
+from fuser.lower import kernel_ir as ir
+from fuser.lower.kernel_ir import Buffer, HostValue, Kernel, Scalar, Statement
+from fuser.lower.parameters import divides_by_multiplying
+from fuser.schedule.stage import CLUSTER, THREADS
+from fuser.targets.cuda.printer.device_library import helpers_for
+from fuser.targets.cuda.printer.scalars import TYPES, literal, operation, unwrapped
+from fuser.targets.cuda.printer.wgmma import warpgroup_helpers
+
+MAX_STATIC_SHARED = 48 * KIB
+# A compiler contracts by a product's uses, which differ between the kernels that compute one value.
+NO_CONTRACTION = "#pragma STDC FP_CONTRACT OFF"
+
+
+def print_cuda(kernel: Kernel, gpu: Gpu, static_shared: bool, overlaps: bool, fma: bool) -> tuple[str, str]:
+    """The kernel's name, which ends in a hash of its text, and its source."""
+    printer = _Printer(kernel, overlaps, fma)
+    body, head = printer.body(static_shared), printer.head(gpu)
+    name = f"{kernel.label}_{hashlib.sha256(f'{head}{body}'.encode()).hexdigest()[:8]}"
+    code = f"{head[0]} {name}(\n    {head[1]}) {{\n{body}\n}}\n"
+    index, made = TYPES[kernel.index_dtype], warpgroup_helpers(kernel)
+    typedefs = f"typedef {index} index_t;\ntypedef unsigned {index} uindex_t;"
+    return name, "\n\n".join([NO_CONTRACTION, typedefs, *helpers_for(code + "".join(made)), *made, code])
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, overlaps: bool, fma: bool) -> None:
+        self.kernel, self.overlaps, self.fma = kernel, overlaps, fma
+        self.lines: list[str] = []
+        self.host = {value: variable.name for variable, value in kernel.scalars.items()}
+        self.names: ChainMap[Atom, str] = ChainMap({a: _identifier(a) for a in kernel.dimensions.values()})
+        self.from_data: set[Atom] = set()
+        self.temporaries = 0
+        self.writes = Counter(buffer for statement in kernel.body for buffer in ir.writes_of(statement))
+
+    def head(self, gpu: Gpu) -> tuple[str, str]:
+        parameters = [self._parameter(buffer) for buffer in self.kernel.buffers]
+        parameters += [f"index_t {variable}" for variable in self.kernel.scalars]
+        threads = product(self.kernel.launched(name) for name in THREADS).value or 1024
+        # Unless told, ptxas may spill to make room for blocks that dynamic shared memory keeps out anyway.
+        least_blocks = ", 1" * gpu.has_registers_to_spare(threads, self.kernel.shared_bytes.value or 0)
+        return f'extern "C" __global__ void __launch_bounds__({threads}{least_blocks})', ",\n    ".join(
+            parameters
+        )
+
+    def _parameter(self, buffer: Buffer) -> str:
+        element = TYPES[buffer.dtype]
+        if buffer.tensor_map:
+            return f"const __grid_constant__ TensorMap {buffer.name}"
+        if buffer.memory == "parameter":
+            return f"{element} {buffer.name}"
+        if buffer not in self.writes and not buffer.zeroed:
+            # A load that is known to be read-only may be moved above the wait for the previous kernel.
+            return f"const {element}* {'__restrict__ ' * (not self.overlaps)}{buffer.name}"
+        # Memory that other threads write mustn't look private to the compiler.
+        is_private = buffer.argument is not None and not buffer.contended and not self.overlaps
+        return f"{element}* {'__restrict__ ' * is_private}{buffer.name}"
+
+    def body(self, static_shared: bool) -> str:
+        with self._scope():
+            if self.kernel.shared:
+                self._line(self._workspace(static_shared))
+            for name, dimension in self.kernel.dimensions.items():
+                if dimension.extent != ONE:
+                    self._line(f"const index_t {_identifier(dimension)} = {self._builtin(name)};")
+            if self.overlaps:
+                self._line("wait_for_previous_kernel();")
+            self._statements(self.kernel.body)
+        return "\n".join(self.lines)
+
+    def _workspace(self, is_static: bool) -> str:
+        size = self.kernel.shared_bytes
+        if is_static and size.high > MAX_STATIC_SHARED:
+            raise ScheduleError(
+                f"static shared memory takes a constant up to {MAX_STATIC_SHARED} bytes, not {size}"
+            )
+        alignment = max(VECTOR_BYTES, *(buffer.alignment for buffer in self.kernel.shared))
+        declaration = f"__shared__ __align__({alignment}) unsigned char workspace"
+        return f"{declaration}[{size}];" if is_static else f"extern {declaration}[];"
+
+    def _builtin(self, dimension: str) -> str:
+        cluster = self.kernel.extent(CLUSTER)
+        if dimension == CLUSTER or (dimension == "block.x" and cluster != ONE):
+            return f"blockIdx.x {'%' if dimension == CLUSTER else '/'} {self._index(cluster)}"
+        return dimension.replace(".", "Idx.")
+
+    def _line(self, text: str) -> None:
+        self.lines.append("  " * (len(self.names.maps) - 1) + text)
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        self.names = self.names.new_child()
+        yield
+        self.names = self.names.parents
+
+    def _block(self, opening: str, body: Sequence[Statement], closing: str | None = "}") -> None:
+        self._line(f"{opening} {{")
+        with self._scope():
+            self._statements(body)
+        if closing:
+            self._line(closing)
+
+    def _statements(self, body: Sequence[Statement]) -> None:
+        postponed: set[Buffer] = set()  # scalars that are declared where they get their one value
+        assigned = {s.buffer for s in body if isinstance(s, ir.Write) and s.mask == ALWAYS}
+        for statement in body:
+            match statement:
+                case ir.Declare(buffer=x) if _is_scalar(x) and x in assigned and self.writes[x] == 1:
+                    postponed.add(x)
+                case ir.Write(buffer=x) if x in postponed:
+                    self._line(
+                        f"const {TYPES[x.dtype]} {x.name} = {unwrapped(self._scalar(statement.value))};"
+                    )
+                case _:
+                    self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        match statement:
+            case ir.Declare():
+                self._declare(statement.buffer)
+            case ir.Write():
+                place, value = (
+                    self._element(statement.buffer, statement.index),
+                    unwrapped(self._scalar(statement.value)),
+                )
+                text = f"atomic_add(&{place}, {value});" if statement.atomic_add else f"{place} = {value};"
+                self._line(text if statement.mask == ALWAYS else f"if ({self._mask(statement.mask)}) {text}")
+            case ir.Copy():
+                target = self._element(statement.target, statement.target_index)
+                source = self._element(statement.source, statement.source_index)
+                present = "" if statement.mask == ALWAYS else f", {self._mask(statement.mask)}"
+                self._line(f"{_copy_helper(statement)}<{statement.width}>(&{target}, &{source}{present});")
+            case ir.Intrinsic():
+                constants = f"<{', '.join(map(str, statement.constants))}>" if statement.constants else ""
+                args = ", ".join(unwrapped(self._scalar(arg)) for arg in statement.args)
+                self._line(f"{statement.name}{constants}({args});")
+            case ir.Producer():
+                self._line(f"if (threadIdx.y == {self._index(self.kernel.extent('thread.y'))}) {{")
+                with self._scope():
+                    self._block("if (threadIdx.x == 0)", statement.body)
+                    self._line("return;")
+                self._line("}")
+            case ir.Bind():
+                self.from_data.add(statement.variable)
+                self.names[statement.variable] = name = _identifier(statement.variable)
+                self._line(f"const index_t {name} = {unwrapped(self._scalar(statement.value))};")
+            case ir.Loop():
+                # The prefix keeps a schedule's names, which may be a user's, apart from all others.
+                name = _identifier(statement.axis) if "." in statement.axis.name else f"i_{statement.axis}"
+                extent = self._index(statement.axis.extent)
+                self.names[statement.axis] = name
+                self._line("#pragma unroll" if statement.kind == "unroll" else "#pragma unroll 1")
+                self._block(f"for (index_t {name} = 0; {name} < {extent}; ++{name})", statement.body)
+            case ir.If():
+                self._block(
+                    f"if ({self._mask(statement.mask)})", statement.body, None if statement.otherwise else "}"
+                )
+                if statement.otherwise:
+                    self._block("} else", statement.otherwise)
+            case ir.Barrier():
+                self._line("sync_cluster();" if statement.scope == CLUSTER else "__syncthreads();")
+            case ir.HandOver():
+                counter = self._element(statement.counters, statement.index)
+                self._line(f"if (!is_last_to_arrive(&{counter}, {self._index(statement.count)})) return;")
+
+    def _declare(self, buffer: Buffer) -> None:
+        element = TYPES[buffer.dtype]
+        if buffer.memory == "shared":
+            self._line(f"{element}* {buffer.name} = ({element}*)(workspace + {self._index(buffer.offset)});")
+        elif _is_scalar(buffer):
+            self._line(f"{element} {buffer.name};")
+        elif buffer.memory == "local":
+            aligned = f"__align__({buffer.alignment}) " * (buffer.alignment > buffer.dtype.itemsize)
+            self._line(f"{aligned}{element} {buffer.name}[{max(buffer.size.high, 1)}];")
+
+    def _element(self, buffer: Buffer, index: Expr) -> str:
+        return buffer.name if _is_scalar(buffer) else f"{buffer.name}[{self._index(index)}]"
+
+    def _scalar(self, scalar: Scalar) -> str:
+        match scalar:
+            case ir.Literal():
+                return literal(scalar.value, scalar.dtype)
+            case ir.IndexValue():
+                return f"({TYPES[scalar.dtype]})({self._index(scalar.index)})"
+            case ir.Address():
+                return f"&{self._element(scalar.buffer, scalar.index)}"
+            case ir.Test():
+                return f"({self._mask(scalar.mask)})"
+            case ir.Read():
+                text = self._element(scalar.buffer, scalar.index)
+                return (
+                    text
+                    if scalar.mask == ALWAYS
+                    else f"({self._mask(scalar.mask)} ? {text} : {literal(0, scalar.dtype)})"
+                )
+            case ir.Call():
+                op = "fma" if scalar.op == "multiply_add" and self.fma else scalar.op
+                args = [self._scalar(arg) for arg in scalar.args]
+                return operation(op, args, scalar.args[0].dtype, scalar.dtype)
+        raise AssertionError(f"can't print {scalar}")
+
+    def _mask(self, mask: Mask) -> str:
+        return mask.format(self._index)
+
+    def _index(self, index: Expr) -> str:
+        is_wide = self.kernel.index_dtype == torch.int64 and not 0 <= index.low <= index.high < 2**31
+        return index.format(self._wide_atom if is_wide and len(index.terms) > 2 else self._atom)
+
+    def _wide_atom(self, atom: Atom) -> str:
+        """Quotients, remainders and indices from data may be known to be 8 or 16 bits wide: see `opaque`."""
+        may_be_narrow = not atom.is_size and (isinstance(atom, Binary) or atom in self.from_data)
+        return f"opaque({self._atom(atom)})" if may_be_narrow else self._atom(atom)
+
+    def _atom(self, atom: Atom) -> str:
+        """A division gets a line and a name of its own, the first time that a scope needs it."""
+        if atom.is_size:
+            return self.host[HostValue(atom.expr)]
+        if atom not in self.names:
+            assert isinstance(atom, Binary), f"axis {atom} is used outside its loop"
+            text = self._binary(atom)
+            self.temporaries += 1
+            self.names[atom] = f"at{self.temporaries}"
+            self._line(f"const index_t {self.names[atom]} = {text};")
+        return self.names[atom]
+
+    def _binary(self, atom: Binary) -> str:
+        left, right = self._index(atom.left), self._index(atom.right)
+        if atom.kind in ("min", "max"):
+            return f"{atom.kind}imum<index_t>({left}, {right})"
+        if divides_by_multiplying(atom):
+            multiplier, shift = (self.host[HostValue(atom.right, role)] for role in ("multiplier", "shift"))
+            quotient = f"multiply_to_divide({left}, {multiplier}, {shift})"
+        elif is_nonnegative(atom.left):
+            return f"{'divide' if atom.kind == '//' else 'modulo'}({left}, {right})"
+        else:
+            quotient = f"floor_divide({left}, {right})"
+        return quotient if atom.kind == "//" else f"{left} - {quotient} * ({right})"
+
+
+def _copy_helper(copy: ir.Copy) -> str:
+    source, target = copy.source, copy.target
+    if target.slots > 1 and source.memory == "global" and copy.width * target.dtype.itemsize >= 4:
+        return "copy_async"
+    is_pair = copy.width == 2 and target.dtype == torch.float32 and copy.mask == ALWAYS
+    return (
+        "share_pair" if is_pair and (source.memory, target.memory) == ("local", "shared") else "copy_vector"
+    )
+
+
+def _identifier(variable: Variable) -> str:
+    return variable.name.replace(".", "_")
+
+
+def _is_scalar(buffer: Buffer) -> bool:
+    return buffer.memory in ("parameter", "tensor map") or (buffer.memory == "local" and buffer.size == ONE)

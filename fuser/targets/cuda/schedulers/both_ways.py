@@ -1,0 +1,84 @@
+"""Reductions along rows and down columns in one read of the data, as in a norm's backward pass.
+
+Blocks loop over rows and keep partial column sums in registers. A second, small launch adds those up:
+they are too many for the last block to finish alone.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from fuser.gpu import Gpu
+from fuser.ir.index import Variable
+from fuser.schedule.grid import grid_reductions, write_partials
+from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
+from fuser.schedule.rewrites import cheaper_arithmetic, two_pass_variance
+from fuser.schedule.schedule import Schedule
+from fuser.schedule.stage import UNROLL, VECTOR
+from fuser.schedule.tiling import SPLITS, Level, stages_along, tile
+from fuser.targets.cuda.schedulers.columns import Columns, state_bytes
+from fuser.targets.cuda.schedulers.steps import fewest_threads, finish, max_threads
+
+MAX_COLS = 8192
+THREAD_ELEMENTS = 8
+MIN_ROWS_PER_THREAD = 8  # with fewer, the partial sums would outweigh the data
+FINISH = Columns(vector=4, threads=8, thread_rows=32, unroll=4)
+
+
+@dataclass(frozen=True)
+class BothWays:
+    vector: int
+    threads: int
+    steps: int
+    thread_rows: int
+    across_blocks: bool
+    sizes: dict[Variable, int] = field(compare=False)
+    name = "inner and outer reduction"
+
+    def apply(self, traits: Traits) -> Schedule:
+        row, col = traits.main
+        s = Schedule(cheaper_arithmetic(two_pass_variance(traits.fusion, col)))
+        down = s.flow.downstream(stage for stage in s.stages if row in stage.reduced)
+        ends = [stage for stage in s.stages if stage.is_store and stage in down]
+        s.recompute(ends)
+        late = s.flow.upstream(ends, lambda stage: stage.is_reduction)
+        nest = s.nest(row, col)
+        levels: list[Level] = [("split", SPLITS.expr, "block.x")] if self.across_blocks else []
+        *_, split, _ = tile(
+            s, nest, row, ("chunk", None), *levels, ("row_thread", self.thread_rows, "thread.y")
+        )
+        wide = s.widen(nest, col, self.steps * self.threads * self.vector)
+        tile(
+            s,
+            nest,
+            wide,
+            ("step", UNROLL),
+            ("thread", self.threads, "thread.x"),
+            ("lane", self.vector, VECTOR),
+        )
+        s.transform_like(nest, stages_along(s, traits.main))
+        for stage in grid_reductions(s):
+            scratch, reader = write_partials(s, stage)
+            s.end_launch(scratch)
+            late |= {reader, stage}
+        if self.across_blocks:
+            s.transform_like(FINISH.nest(s, split, col), [stage for stage in s.stages if stage in late])
+        return finish(s, traits, nest, [stage for stage in late if stage.value is None])
+
+
+def choose(problem: Problem, gpu: Gpu) -> BothWays:
+    traits, (row, col) = problem.traits, problem.traits.main
+    vector, block = traits.vector_width(col, row), max_threads(gpu)
+    vectors = -(-problem.extent(col) // vector)
+    threads = clamp(
+        power_of_two_above(vectors * vector / THREAD_ELEMENTS), fewest_threads(vectors, vector), block
+    )
+    steps, rows = -(-vectors // threads), problem.extent(row)
+    thread_rows = block // threads
+    while (
+        thread_rows > 1
+        and thread_rows * threads * steps * vector * state_bytes(traits, row) > gpu.shared_bytes // 3
+    ):
+        thread_rows //= 2
+    splits = min(2 * gpu.sms * block // (threads * thread_rows), rows // (thread_rows * MIN_ROWS_PER_THREAD))
+    return BothWays(vector, threads, steps, thread_rows, splits > 1, {SPLITS: max(splits, 1)})
