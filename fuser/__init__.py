@@ -1,11 +1,11 @@
 """A fusion JIT for PyTorch graphs."""
 
 from fuser.capture.torch_compat.frames import register as _register
+from fuser.compiled_graph import compile_graph as _compile_graph
 from fuser.errors import CompileError, CudaError, FallbackError, FuserError, OptionError, ScheduleError
 from fuser.explain import explain
 from fuser.gpu import Gpu
 from fuser.jit import jit
-from fuser.pipeline import compile_graph as _compile_graph
 from fuser.profile import profile
 from fuser.quantize import QuantizedLinear
 from fuser.simulate import simulate

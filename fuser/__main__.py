@@ -15,7 +15,7 @@ from fuser.cache.disk import disk_cache
 from fuser.errors import CudaError, FuserError
 from fuser.options import VARIABLES, read_variable, resolve_options
 from fuser.targets.cuda import driver, nvrtc
-from fuser.targets.cuda.launcher import CudaTarget
+from fuser.targets.cuda.launcher import DriverLauncher
 
 
 def info() -> None:
@@ -55,7 +55,7 @@ def _describe_device(index: int) -> str:
     device = driver.device(index)
     text = f"{device.name}, {device.gpu.arch}, {device.gpu.sms} SMs"
     try:
-        CudaTarget(index, resolve_options())
+        DriverLauncher(index, resolve_options())
     except CudaError as error:
         return f"{text}. {error}"
     return f"{text}, kernels built for {nvrtc.architecture(device.gpu.capability)}"

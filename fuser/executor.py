@@ -1,29 +1,27 @@
-"""Runs a program, and keeps a prebuilt plan for each input signature that it has seen."""
+"""Runs a program, and compiles a kernel variant whenever a call finds none that serves it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
-import torch
-
-from fuser.cache import tuning as autotune
-from fuser.cache.variants import KernelCache, SizedVariant, compile_variants
+from fuser.cache import tuning
+from fuser.cache.variants import Alignments, Choice, Variants, compile_variants
 from fuser.debug.dump import dump
 from fuser.debug.trace import scope
 from fuser.errors import CudaError, ScheduleError
 from fuser.forks import new_lock
 from fuser.gpu import VECTOR_BYTES
+from fuser.ir.launch import Launch
 from fuser.ir.program import Call, Program, Segment, Sizes, Slot
 from fuser.options import Options
+from fuser.pipeline import Targets, schedule_variant
 from fuser.report.graphviz import graphviz
+from fuser.runtime.dispatch import Dispatch, dispatcher
 from fuser.runtime.script import Script
-from fuser.segment.segmenter import segment
-from fuser.targets.cuda.target import Generator
 
-MAX_PLANS = 256
-
-Generators = Callable[[torch.device], Generator]
+MAX_ALIGNMENT_PATTERNS = 256
 
 
 class SegmentsFailed(Exception):
@@ -34,76 +32,93 @@ class SegmentsFailed(Exception):
         self.errors = errors
 
 
-def device_of(step: Segment) -> torch.device:
-    return step.buffers[-1].device
+class _Need(NamedTuple):
+    """What one call asks of a segment. Identical layers ask the same."""
+
+    variants: Variants
+    values: tuple[int, ...]
+    alignments: Alignments
 
 
 class Executor:
-    def __init__(self, program: Program, generators: Generators, options: Options) -> None:
-        with scope("segment"):
-            self.program = segment(program, lambda device, summary: generators(device).refusal(summary))
-        self.options = options
-        self._plans: dict[tuple, tuple] = {}
+    def __init__(self, program: Program, targets: Targets, options: Options) -> None:
+        self.program = program
+        self._dispatchers: dict[object, Dispatch] = {}
         self._planning = new_lock()
-        self.script = Script(self.program, self._plans, self._plan)
+        self.script = Script(program, self._dispatchers, self._plan)
         self.run = self.script.run
-        shared: dict[tuple, KernelCache] = {}
-        self._caches: list[KernelCache] = []
-        for step in self.script.segments:
-            key = (device_of(step), step.fusion.structure)
+        shared: dict[tuple, Variants] = {}
+        self._variants: dict[Segment, Variants] = {}
+        for number, step in enumerate(self.script.segments):
+            key = (step.device, step.fusion.structure)
             if key not in shared:
-                shared[key] = KernelCache(step.fusion, generators(device_of(step)), options)
-                dump(options, "fusion_ir", f"segment {len(self._caches)}", step.fusion.__str__)
-                dump(options, "graphviz", f"segment {len(self._caches)}", partial(graphviz, step, program))
-            self._caches.append(shared[key])
+                shared[key] = Variants(step.fusion, targets(step.device), schedule_variant)
+                dump(options, "fusion_ir", f"segment {number}", step.fusion.__str__)
+                dump(options, "graphviz", f"segment {number}", partial(graphviz, step, program))
+            self._variants[step] = shared[key]
         dump(options, "segments", "program", self._describe)
         # Where a view that eager made starts is known only once it has run.
         views = [step.result for step in program.steps if isinstance(step, Call) and step.aliases]
         self._unaligned: dict[Slot, int] = dict.fromkeys(views, 1)
 
-    def variants(self, sizes: Sizes, alignments: Mapping[Slot, int]) -> list[SizedVariant]:
+    def choices(self, sizes: Sizes, alignments: Mapping[Slot, int]) -> list[Choice]:
         """Each segment's compiled kernels for these sizes."""
+        needs = self._needs(sizes, alignments)
+        chosen = self._choose(needs, needs.values())
+        return [chosen[need] for need in needs.values()]
+
+    def _needs(self, sizes: Sizes, alignments: Mapping[Slot, int]) -> dict[Segment, _Need]:
         alignments = {**self._unaligned, **alignments}
-        found: dict[tuple, SizedVariant] = {}
-        chosen: dict[Segment, SizedVariant] = {}
-        errors: dict[Segment, Exception] = {}
-        for step, cache in zip(self.script.segments, self._caches):
-            own = tuple(max(alignments.get(b, VECTOR_BYTES), b.dtype.itemsize) for b in step.buffers)
+        return {
+            step: _Need(
+                variants,
+                tuple(sizes[variable] for variable in step.sizes),
+                tuple(max(alignments.get(b, VECTOR_BYTES), b.dtype.itemsize) for b in step.buffers),
+            )
+            for step, variants in self._variants.items()
+        }
+
+    def _choose(self, needs: dict[Segment, _Need], wanted: Iterable[_Need]) -> dict[_Need, Choice]:
+        chosen: dict[_Need, Choice] = {}
+        errors: dict[_Need, Exception] = {}
+        for need in dict.fromkeys(wanted):
             try:
-                if (cache, own) not in found:
-                    found[cache, own] = cache.find(sizes, own)
-                    found[cache, own].specs()
-                chosen[step] = found[cache, own]
+                chosen[need] = need.variants.choose(need.values, need.alignments)
             except Exception as error:  # a compiler's bug too: the caller decides between eager and raising
-                found.pop((cache, own), None)
-                errors[step] = error
-        compile_variants([sized.variant for sized in chosen.values()])
-        errors |= {step: sized.variant.error for step, sized in chosen.items() if sized.variant.error}
+                errors[need] = error
+        compile_variants([choice.variant for choice in chosen.values()])
+        errors |= {need: choice.variant.error for need, choice in chosen.items() if choice.variant.error}
         for failure in errors.values():
             if isinstance(failure, CudaError):  # a missing driver or NVRTC is no fault of one segment
                 raise failure
         if errors:
-            raise SegmentsFailed(errors)
-        return list(chosen.values())
+            raise SegmentsFailed({step: errors[need] for step, need in needs.items() if need in errors})
+        return chosen
 
-    def _plan(self, key: tuple) -> tuple:
-        with self._planning, scope("plan", signature=key):
-            if key in self._plans:
-                return self._plans[key]
-            sizes = self.program.bind(key[:-1])
-            variants = self.variants(sizes, dict(zip(self.script.watched, key[-1] or ())))
-            distinct = {id(sized): (sized, step) for sized, step in zip(variants, self.script.segments)}
-            prepared = {}
-            for number, (sized, step) in distinct.items():
+    def _plan(self, alignments: Sequence[int], *values: int) -> list[Launch] | None:
+        """The launches for a call that the dispatchers couldn't serve. Later calls like it find them."""
+        with self._planning, scope("plan", signature=(*values, alignments)):
+            watched: dict[Slot, int] = dict(zip(self.script.watched, alignments or ()))
+            needs = self._needs(dict(zip(self.script.sizes, values)), watched)
+            unmet = [n for n in needs.values() if not n.variants.is_prepared(n.values, n.alignments)]
+            for need, choice in self._choose(needs, unmet).items():
                 try:
-                    prepared[number] = autotune.prepare(sized, device_of(step), self.options)
+                    if not need.variants.is_prepared(need.values, need.alignments):
+                        need.variants.launches[need.alignments].insert(
+                            0, (choice.serves, tuning.prepare(choice))
+                        )
                 except ScheduleError as error:  # as compiled, it doesn't fit the device
-                    alike = [s for other, s in zip(variants, self.script.segments) if other is sized]
-                    raise SegmentsFailed(dict.fromkeys(alike, error)) from None
-            if len(self._plans) >= MAX_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = self.script.constants(sizes), [prepared[id(sized)] for sized in variants]
-            return self._plans[key]
+                    raise SegmentsFailed({step: error for step in needs if needs[step] == need}) from None
+            if len(self._dispatchers) >= MAX_ALIGNMENT_PATTERNS:
+                del self._dispatchers[next(iter(self._dispatchers))]
+            position = {variable: k for k, variable in enumerate(self.script.sizes)}
+            self._dispatchers[alignments] = dispatch = dispatcher(
+                [
+                    (need.variants.launches[need.alignments], tuple(position[v] for v in step.sizes))
+                    for step, need in needs.items()
+                ]
+            )
+            return dispatch(*values)
 
     def _describe(self) -> str:
         lines = []

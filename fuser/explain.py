@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from fuser.cache.variants import SizedVariant
+from fuser.cache.variants import Choice
 from fuser.capture.rehearsal import Graphs, graphs_of
+from fuser.compiled_graph import CompiledGraph, targets_for
 from fuser.executor import SegmentsFailed
 from fuser.gpu import Gpu
-from fuser.options import Options, resolve_options
-from fuser.pipeline import CompiledGraph, generators_for
+from fuser.options import resolve_options
 from fuser.report.report import Report
 from fuser.report.steps import KernelReport, Step, steps_of
 from fuser.runtime.tensors import alignments
+from fuser.targets import options_for
 
 
 def explain(
@@ -27,27 +28,21 @@ def explain(
     With `backward`, floating-point arguments count as needing gradients, and backward kernels are listed too.
     """
     dynamic = bool(options.pop("dynamic", False))
-    _options_for(arch, options)  # a bad option is refused before the slow part
+    resolve_options(options | options_for(arch))  # a bad option is refused before the slow part
     graphs = [graph for graph in graphs_of(fn, args, backward, dynamic) if backward or graph[0] == "forward"]
     return report_on(graphs, getattr(fn, "__name__", type(fn).__name__), arch, options)
 
 
 def report_on(graphs: Graphs, title: str, arch: str | Gpu | None, options: dict[str, Any]) -> Report:
-    settled = _options_for(arch, options)
-    generator = generators_for(settled)(torch.device("cpu"))
-    report = Report("cpu" if arch == "cpu" else settled.gpu.arch, title)
+    settled = resolve_options(options | options_for(arch))
+    target = targets_for(settled)(torch.device("cpu"))
+    report = Report(target.arch, title, headings=target.headings)
     for phase, module in graphs:
-        report.steps += _steps(CompiledGraph(module, phase, lambda device: generator, settled))
+        report.steps += _steps(CompiledGraph(module, phase, lambda device: target, settled))
     return report
 
 
-def _options_for(arch: str | Gpu | None, options: dict[str, Any]) -> Options:
-    return resolve_options(
-        options | ({"target": "auto"} if arch == "cpu" else {"target": "sim", "arch": arch})
-    )
-
-
-def _variants(graph: CompiledGraph) -> list[SizedVariant]:
+def _choices(graph: CompiledGraph) -> list[Choice]:
     examples = [node.meta.get("val") for node in graph.module.graph.nodes if node.op == "placeholder"]
     while True:
         program = graph.executor.program
@@ -57,30 +52,31 @@ def _variants(graph: CompiledGraph) -> list[SizedVariant]:
             if isinstance(example, torch.Tensor) and isinstance(example.storage_offset(), int)
         }
         try:
-            return graph.executor.variants(program.hints, starts)
+            return graph.executor.choices(program.hints, starts)
         except SegmentsFailed as failure:
             graph.give_up(graph.executor, failure)
 
 
 def _steps(graph: CompiledGraph) -> Iterator[Step]:
-    variants = _variants(graph)  # first, since a failure gives the graph another executor
+    choices = _choices(graph)  # first, since a failure gives the graph another executor
     kernels = {
         segment: [
             KernelReport(
                 name=binary.name,
                 phase=graph.phase,
-                scheduler=sized.variant.scheduler,
+                scheduler=choice.variant.scheduler,
                 source=binary.source,
                 ptx=binary.ptx,
-                cubin=binary.cubin,
-                grid=spec.grid,
-                block=spec.block,
-                shared_bytes=spec.shared_bytes,
+                cubin=binary.code,
+                grid=geometry.grid,
+                block=geometry.block,
+                shared_bytes=geometry.shared_bytes,
                 registers=binary.registers,
                 spill_bytes=binary.spill_bytes,
             )
-            for binary, spec in zip(sized.variant.binaries, sized.specs())
+            for binary, spec in zip(choice.variant.binaries, choice.specs)
+            for geometry in [spec.geometry(choice.example)]
         ]
-        for segment, sized in zip(graph.executor.script.segments, variants, strict=True)
+        for segment, choice in zip(graph.executor.script.segments, choices, strict=True)
     }
     return steps_of(graph.executor.program, graph.phase, kernels)

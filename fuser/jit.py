@@ -10,9 +10,9 @@ from typing import Any, TypeVar, overload
 import torch
 
 from fuser.capture.torch_compat.frames import JitBackend, compile_with_all_guards
+from fuser.compiled_graph import compile_graph
 from fuser.errors import OptionError
 from fuser.options import resolve_options
-from fuser.pipeline import compile_graph
 
 T = TypeVar("T")
 

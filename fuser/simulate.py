@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser import sim
-from fuser.cache.binaries import compile_sources
+from fuser.cache.binaries import obtain_binaries
 from fuser.gpu import Gpu
 from fuser.ir.launch import Source
 from fuser.options import resolve_options
+from fuser.targets.cuda.nvrtc import Nvrtc
 
 
 def simulate(
@@ -25,7 +26,7 @@ def simulate(
 ) -> sim.Counters:
     """Compile the `extern "C"` kernel `name` with NVRTC, and run it as `fuser.sim.launch` does."""
     options = resolve_options({"arch": arch})
-    [binary] = compile_sources([Source(name, source)], options.gpu.capability, options)
+    [binary] = obtain_binaries([Source(name, source)], lambda: Nvrtc(options.gpu.capability, options))
     if isinstance(binary, Exception):
         raise binary
     return sim.launch(binary.ptx, name, grid, block, args, shared_bytes, source=binary.source, **keywords)

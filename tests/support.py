@@ -7,8 +7,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fuser
+from fuser.cache.binaries import obtain_binaries
 from fuser.ir.launch import Source
-from fuser.targets.cuda.simulated import SimTarget
+from fuser.options import resolve_options
+from fuser.targets import target_for
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -52,15 +54,25 @@ def check(fn, *args, launches=None, tolerance=None, dynamic=False, **options):
     return profile
 
 
+def cuda_target(device="cpu", **options):
+    """On the CPU, the simulator's."""
+    device = torch.device(device)
+    device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+    return target_for(device, resolve_options({"target": "sim", **options}))
+
+
+def compile_cuda(sources, device="cpu", **options):
+    return obtain_binaries(sources, cuda_target(device, **options).compiler)
+
+
 @contextlib.contextmanager
 def edited_kernels(edit):
     """Compile each kernel from `edit(source)`, to show that the simulator catches what the edit breaks."""
-    compile_sources = SimTarget.compile
 
-    def compile_edited(target, sources):
-        return compile_sources(target, [Source(source.name, edit(source.text)) for source in sources])
+    def obtain_edited(sources, compiler):
+        return obtain_binaries([Source(source.name, edit(source.text)) for source in sources], compiler)
 
-    with mock.patch.object(SimTarget, "compile", compile_edited):
+    with mock.patch("fuser.cache.variants.obtain_binaries", obtain_edited):
         yield
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from fuser.__main__ import main
-from fuser.cache.binaries import clear_memory_cache, compile_sources
+from fuser.cache.binaries import clear_memory_cache
 from fuser.ir.launch import Source
-from fuser.options import resolve_options
 from fuser.targets.cuda import nvrtc
+from tests.support import compile_cuda
 from tools.standin.testing import under_standin
 
 
@@ -33,7 +33,7 @@ def test_the_cache_is_measured_and_cleared(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     (tmp_path / "notes.txt").write_text("the user's")
     clear_memory_cache()
-    compile_sources([Source("k", 'extern "C" __global__ void k() {}')], 90, resolve_options())
+    compile_cuda([Source("k", 'extern "C" __global__ void k() {}')])
     for arguments, count in (["cache"], 1), (["cache", "size"], 1), (["cache", "clear"], 0):
         assert main(arguments) == 0
         assert f"{tmp_path}: {count} kernels" in capsys.readouterr().out

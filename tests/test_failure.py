@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 import fuser
 from fuser.errors import ScheduleError
-from fuser.targets.cuda.simulated import SimTarget
-from fuser.targets.cuda.target import CudaGenerator
+from fuser.targets.cuda.simulated import SimulatedLauncher
+from fuser.targets.cuda.target import CudaTarget
 from tests.support import assert_matches
 from tools.standin.testing import on_cuda
 from tools.workloads import WORKLOADS
@@ -61,7 +61,7 @@ def test_a_kernel_that_the_device_refuses_runs_in_eager(monkeypatch):
     def refuse(target, binary, spec):
         raise ScheduleError("as compiled, it allows 512 threads")
 
-    monkeypatch.setattr(SimTarget, "prepare", refuse)
+    monkeypatch.setattr(SimulatedLauncher, "prepare", refuse)
     args = torch.randn(4, 16), torch.randn(16, 16)
     compiled = torch.compile(layers, backend="fuser", options={"target": "sim", "fallback": True})
     with pytest.warns(UserWarning, match="512 threads"):
@@ -129,7 +129,7 @@ def test_a_bug_in_the_compiler_falls_back_too_and_its_text_stays_a_comment(monke
     x = torch.randn(100)
     options = {"target": "sim", "fallback": True}
     with monkeypatch.context() as patch, pytest.warns(match="ValueError") as caught:
-        patch.setattr(CudaGenerator, "choose", choose)
+        patch.setattr(CudaTarget, "choose", choose)
         assert_matches(torch.compile(torch.exp, backend="fuser", options=options)(x), x.exp())
     runpy.run_path(reproducer_in(str(caught[0].message)))
     assert capsys.readouterr().out == "It compiled and ran.\n"
@@ -142,7 +142,7 @@ def test_a_reproducer_that_cant_be_written_doesnt_stop_the_program(tmp_path, mon
     def refuse(*args, **kwargs):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr("fuser.pipeline.write_reproducer", refuse)
+    monkeypatch.setattr("fuser.compiled_graph.write_reproducer", refuse)
     with pytest.warns(match="No reproducer could be written: the disk is full"):
         assert_matches(torch.compile(torch.exp, backend="fuser", options=options)(x), x.exp())
 

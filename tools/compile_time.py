@@ -21,13 +21,14 @@ import torch
 from torch import Tensor, nn
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-from fuser.cache.binaries import clear_memory_cache, compile_sources
+from fuser.cache.binaries import clear_memory_cache, obtain_binaries
 from fuser.capture.rehearsal import graphs_of
+from fuser.compiled_graph import CompiledGraph, targets_for
 from fuser.demo import Block
 from fuser.ir.launch import Source
 from fuser.options import resolve_options
-from fuser.pipeline import CompiledGraph, generators_for
 from fuser.report.text import table
+from fuser.targets.cuda.nvrtc import Nvrtc
 from tools.bench.ours import DTYPE
 from tools.bench.theirs import blank_inputs
 from tools.benchmark import MEMORY_BOUND
@@ -62,13 +63,13 @@ def ours(function: Callable[..., Any], *args: Tensor) -> Cost:
     [(phase, module)], capture = timed(lambda: graphs_of(function, args, False, False))
 
     def build() -> set[Source]:
-        executor = CompiledGraph(module, phase, generators_for(options), options).executor
-        variants = executor.variants(executor.program.hints, {})
-        return {Source(b.name, b.source) for sized in variants for b in sized.variant.binaries}
+        executor = CompiledGraph(module, phase, targets_for(options), options).executor
+        choices = executor.choices(executor.program.hints, {})
+        return {Source(b.name, b.source) for choice in choices for b in choice.variant.binaries}
 
     kernels, own = timed(build)
     clear_memory_cache()
-    _, nvrtc = timed(lambda: compile_sources(list(kernels), 90, options))
+    _, nvrtc = timed(lambda: obtain_binaries(list(kernels), lambda: Nvrtc(90, options)))
     return Cost(capture, own, len(kernels), nvrtc)
 
 

@@ -85,7 +85,7 @@ def kernels_of(case: Case) -> Iterator[tuple[str, list[list[str]]]]:
         yield f"{case.name}, {arch}", launches
 
 
-def _uncompiled(source, compiler, options) -> Binary:
+def _uncompiled(source, compiler) -> Binary:
     return Binary(source.name, source.text, "", b"", 0, 0)
 
 

@@ -6,36 +6,22 @@ import hashlib
 import os
 import tempfile
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from fuser.cache.disk import disk_cache
 from fuser.debug import trace
-from fuser.debug.dump import dump
-from fuser.errors import CompileError, CudaError, OptionError
+from fuser.errors import CompileError, OptionError
 from fuser.forks import new_lock
 from fuser.ir.launch import Binary, Source
-from fuser.options import Options
 from fuser.profile import record_binary
-from fuser.targets.cuda import nvrtc
-from fuser.targets.cuda.sass import disassemble
+from fuser.targets.target import Compiler
 
 MEMORY_CACHE_KERNELS = 512
 _memory: OrderedDict[str, Binary] = OrderedDict()
 _memory_lock = new_lock()
-
-
-class Compiler(Protocol):
-    name: str
-    suffix: str  # of its source files
-    settings: tuple  # all that decides a binary, besides the source
-
-    def compile(self, source: Source) -> Binary: ...
-
-    def dump(self, source: Source, result: Binary | Exception) -> None: ...
 
 
 def clear_memory_cache() -> None:
@@ -43,18 +29,18 @@ def clear_memory_cache() -> None:
         _memory.clear()
 
 
-def compile_sources(sources: Sequence[Source], capability: int, options: Options) -> list[Binary | Exception]:
-    """`Target.compile` for any GPU. Without a usable NVRTC this raises CudaError."""
-    trace.follow_environment()
-    with new_lock():  # NVRTC has locks of its own, which a forked child must not inherit
-        return obtain_binaries(sources, _Nvrtc(capability, options), options) if sources else []
-
-
 def obtain_binaries(
-    sources: Sequence[Source], compiler: Compiler, options: Options
+    sources: Sequence[Source], make_compiler: Callable[[], Compiler]
 ) -> list[Binary | Exception]:
+    """Compile in parallel. A kernel that fails gives its CompileError, and doesn't stop the others."""
+    trace.follow_environment()
+    with new_lock():  # compilers have locks of their own, which a forked child must not inherit
+        return _obtain_all(sources, make_compiler()) if sources else []
+
+
+def _obtain_all(sources: Sequence[Source], compiler: Compiler) -> list[Binary | Exception]:
     distinct = list(dict.fromkeys(sources))
-    obtain = partial(_obtain, compiler=compiler, options=options)
+    obtain = partial(_obtain, compiler=compiler)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if min(len(distinct), cores) == 1:
         results = list(map(obtain, distinct))
@@ -68,7 +54,8 @@ def obtain_binaries(
     return [by_source[source] for source in sources]
 
 
-def _obtain(source: Source, compiler: Compiler, options: Options) -> Binary | Exception:
+def _obtain(source: Source, compiler: Compiler) -> Binary | Exception:
+    options = compiler.options
     if options.source_dir:
         source = _edited(source, options.source_dir, compiler.suffix)
     key = hashlib.sha256(repr((source.name, source.text, *compiler.settings)).encode()).hexdigest()
@@ -112,38 +99,3 @@ def _edited(source: Source, folder: Path, suffix: str) -> Source:
         raise OptionError(
             f"source_dir (FUSER_SOURCE_DIR) must be a folder that can be written: {error}"
         ) from error
-
-
-class _Nvrtc:
-    name, suffix = "nvrtc", ".cu"
-
-    def __init__(self, capability: int, options: Options) -> None:
-        self.flags, self.options = nvrtc.flags(capability, options), options
-        self.settings: tuple = (self.flags, nvrtc.version())
-
-    def compile(self, source: Source) -> Binary:
-        # wgmma exists on Hopper alone, and has an architecture of its own.
-        flags = (
-            [flag.replace("sm_90", "sm_90a") for flag in self.flags]
-            if "wgmma." in source.text
-            else self.flags
-        )
-        return nvrtc.compile_source(source, flags)
-
-    def dump(self, source: Source, result: Binary | Exception) -> None:
-        if isinstance(result, Exception):
-            dump(self.options, "cuda", f"{source.name}, which didn't compile", lambda: source.text)
-            return
-        title = f"{result.name}, {result.registers} registers, {result.spill_bytes} bytes spilled"
-        dump(self.options, "cuda", title, lambda: result.source)
-        dump(self.options, "ptx", title, lambda: result.ptx)
-        dump(self.options, "sass", title, lambda: _sass(result))
-
-
-def _sass(binary: Binary) -> str:
-    if not binary.cubin:
-        return "// None: this GPU is newer than NVRTC, so the driver compiles the PTX."
-    try:
-        return disassemble(binary.cubin)
-    except CudaError as error:
-        return f"// {error}"

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from fuser.ir.launch import Binary, Source
 
-# A file is this line, a checksum, a line of JSON and the cubin. Count up when that changes.
+# A file is this line, a checksum, a line of JSON and the code. Count up when that changes.
 _FORMAT = b"fuser kernel 1\n"
 _BODY = len(_FORMAT) + hashlib.sha256().digest_size
 # The folder may be the user's own, so only files with such a name are ever counted or deleted.
@@ -38,13 +38,13 @@ class DiskCache:
     def load(self, key: str, source: Source) -> Binary | None:
         if (body := self.read(key)) is None:
             return None
-        line, _, cubin = body.partition(b"\n")
+        line, _, code = body.partition(b"\n")
         ptx, registers, spill_bytes = json.loads(line)
-        return Binary(source.name, source.text, ptx, cubin, registers, spill_bytes)
+        return Binary(source.name, source.text, ptx, code, registers, spill_bytes)
 
     def store(self, key: str, binary: Binary) -> None:
         line = json.dumps([binary.ptx, binary.registers, binary.spill_bytes]).encode()
-        self.write(key, line + b"\n" + binary.cubin)
+        self.write(key, line + b"\n" + binary.code)
 
     def read(self, key: str) -> bytes | None:
         if not self.limit_bytes:

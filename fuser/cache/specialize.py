@@ -5,13 +5,26 @@ are small.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import cache
 
 import torch
 
 from fuser.gpu import VECTOR_BYTES
 from fuser.ir.fusion import Fusion
-from fuser.ir.index import Atom, Binary, Expr, Variable, by_index, product, size
+from fuser.ir.index import (
+    Atom,
+    Binary,
+    Expr,
+    Variable,
+    by_index,
+    is_nonnegative,
+    maximum,
+    product,
+    size,
+    total,
+)
+from fuser.ir.probe import Probe
 
 # Tiles overshoot the ends of their axes, so 32-bit indices stop short of their range.
 MAX_NARROW_INDEX = 2**31 - 2**27
@@ -30,7 +43,6 @@ def _divisors(expr: Expr) -> Iterable[Expr]:
 
 class Specializer:
     def __init__(self, fusion: Fusion) -> None:
-        self.sizes = _in_order({v for expr in fusion.expressions for v in expr.variables})
         self._widest = VECTOR_BYTES // min((access.dtype.itemsize for access in fusion.accesses), default=4)
         # Only strides, offsets and the lengths of runs decide whether vectors are aligned.
         steps = {a.extent for a in fusion.axes if a.name not in ("row", "batch", "m")}
@@ -39,9 +51,9 @@ class Specializer:
         symbolic = [step for step in steps if step.is_size and step.value is None]
         self._steps = sorted(symbolic, key=lambda step: (len(step.variables), step.digest))
         domains = {product(a.extent for a in value.axes) for value in fusion.values}
-        self._indices = [*fusion.expressions, *domains]
+        self._bounds = _magnitudes([*fusion.expressions, *domains])
 
-    def factors(self, sizes: Mapping[Variable, int]) -> Factors:
+    def factors(self, probe: Probe) -> Factors:
         """Few classes, and only for sizes that matter, since each combination is another kernel."""
         found: dict[Variable, int] = {}
         for step in self._steps:
@@ -49,34 +61,41 @@ class Specializer:
                 known = (c * math.prod(found.get(atom, 1) for atom in m) for m, c in step.terms.items())  # type: ignore[call-overload]
                 if variable not in found and any(factor % self._widest for factor in known):
                     found[variable] = next(
-                        f for f in (self._widest, min(4, self._widest), 1) if sizes[variable] % f == 0
+                        f for f in (self._widest, min(4, self._widest), 1) if probe(variable.expr) % f == 0
                     )
         return tuple((variable, factor) for variable, factor in found.items() if factor > 1)
 
-    def index_dtype(self, sizes: Mapping[Variable, int]) -> torch.dtype:
-        largest, bounds = 0, dict[Atom, int]()
+    def index_dtype(self, probe: Probe) -> torch.dtype:
+        return torch.int32 if all(probe(bound) <= MAX_NARROW_INDEX for bound in self._bounds) else torch.int64
 
-        def of_atom(atom: Atom) -> int:
-            if atom not in bounds:
-                if isinstance(atom, Binary) and not atom.is_size:
-                    left, right = of(atom.left), of(atom.right)
-                    bounds[atom] = {"//": left // max(right, 1) + 1, "%": right}.get(
-                        atom.kind, max(left, right)
-                    )
-                else:
-                    is_axis = isinstance(atom, Variable) and not atom.is_size
-                    bounds[atom] = abs((atom.extent - 1 if is_axis else atom.expr).evaluate(sizes))  # type: ignore[attr-defined]
-            return bounds[atom]
 
-        def of(expr: Expr) -> int:
-            nonlocal largest
-            bound = sum(abs(c) * math.prod(map(of_atom, monomial)) for monomial, c in expr.terms.items())
-            largest = max(largest, bound)
-            return bound
+def _magnitudes(indices: Iterable[Expr]) -> list[Expr]:
+    """Expressions of the sizes, of which the largest bounds every index, and every step in computing one."""
+    found: dict[Expr, None] = {}
 
-        for expr in self._indices:
-            of(expr)
-        return torch.int32 if largest <= MAX_NARROW_INDEX else torch.int64
+    @cache
+    def of_atom(atom: Atom) -> Expr:
+        if isinstance(atom, Binary) and not atom.is_size:
+            left, right = of(atom.left), of(atom.right)
+            if atom.kind == "//":
+                return left // maximum(right, 1) + 1
+            return right if atom.kind == "%" else maximum(left, right)
+        largest = atom.extent - 1 if isinstance(atom, Variable) and not atom.is_size else atom.expr
+        return maximum(largest, -largest)
+
+    def of(expr: Expr) -> Expr:
+        bound = total(product([abs(c), *map(of_atom, monomial)]) for monomial, c in expr.terms.items())
+        found[bound] = None
+        return bound
+
+    for expr in indices:
+        of(expr)
+    # Each one that stays is tested at every call.
+    kept: list[Expr] = []
+    for bound in (bound for bound in found if bound.high > MAX_NARROW_INDEX):
+        if not any(is_nonnegative(other - bound) for other in kept):
+            kept = [*(other for other in kept if not is_nonnegative(bound - other)), bound]
+    return kept
 
 
 def quotient_of(variable: Variable, factor: int) -> Variable:

@@ -1,144 +1,162 @@
-"""From a fusion and the sizes of a call to kernels. Calls that get the same schedule share them."""
+"""The kernels of one fusion, and which of them serves which sizes."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
+from fuser.cache.binaries import obtain_binaries
 from fuser.cache.specialize import Factors, Specializer, quotient_of
 from fuser.debug.dump import dump
-from fuser.debug.trace import scope
 from fuser.errors import ScheduleError
 from fuser.ir.fusion import Fusion
-from fuser.ir.index import Expr
-from fuser.ir.launch import Binary, Launch, LaunchSpec
+from fuser.ir.index import Expr, IntLike, Variable
+from fuser.ir.launch import Binary, Launch, LaunchSpec, Source
+from fuser.ir.probe import Condition, Probe
 from fuser.ir.program import Sizes
 from fuser.ir.subnormals import keeping_subnormals
-from fuser.options import Options
-from fuser.schedule.neighbours import neighbours
+from fuser.lower.kernel_ir import Kernel
+from fuser.runtime.dispatch import Launches
+from fuser.runtime.expressions import predicate
+from fuser.runtime.launch import in_sequence
 from fuser.schedule.problem import Heuristic, Problem, Traits, launch_sizes
-from fuser.schedule.schedule import Schedule
-from fuser.targets.cuda.target import Generated, Generator
+from fuser.schedule.tiling import other_splits
+from fuser.targets.target import Target
+
+MAX_ALTERNATIVES = 6
+
+Alignments = tuple[int, ...]  # in bytes, of each argument
 
 
 @dataclass(eq=False)
 class Variant:
-    """One schedule of a fusion, as the kernels of its launches. `binaries` is empty until compiled."""
+    """One schedule of a fusion, as the kernels of its launches. `binaries` is empty until compiled.
 
-    generator: Generator
+    Each of `requirements` has the length that an axis needs, the length that it was given, and its name.
+    """
+
+    target: Target
     scheduler: str
     fusion: Fusion
-    generated: list[Generated]
+    kernels: list[Kernel]
+    sources: list[Source]
     requirements: list[tuple[Expr, Expr, str]]
     binaries: list[Binary] = field(default_factory=list)
     error: Exception | None = None
-
-    @classmethod
-    @keeping_subnormals()
-    def of(cls, schedule: Schedule, scheduler: str, dtype: torch.dtype, generator: Generator) -> Variant:
-        generated = generator.generate(schedule, scheduler.replace(" ", "_").replace("-", "_"), dtype)
-        return cls(generator, scheduler, schedule.flow.fusion, generated, schedule.flow.axes.requirements)
-
-
-@dataclass(frozen=True)
-class SizedVariant:
-    variant: Variant
-    sizes: Sizes
-    heuristic: Heuristic | None = None
-    alternatives: Sequence[Callable[[], SizedVariant]] = ()  # for the autotuner
-
-    def specs(self) -> list[LaunchSpec]:
-        for needed, available, axis in self.variant.requirements:
-            if (length := needed.evaluate(self.sizes)) > (room := available.evaluate(self.sizes)):
-                raise ScheduleError(f"axis {axis} was widened to {room}, and needs {length}")
-        return [self.variant.generator.launch_spec(g.kernel, self.sizes) for g in self.variant.generated]
-
-    def prepare(self, device: torch.device) -> Launch:
-        """A function of the fusion's arguments that allocates scratch and launches."""
-        variant = self.variant
-        launches = [variant.generator.target.prepare(*pair) for pair in zip(variant.binaries, self.specs())]
-        kernels = [generated.kernel for generated in variant.generated]
-        scratch = [buffer for kernel in kernels for buffer in kernel.scratch]
-        order: list[Any] = [*variant.fusion.arguments, *scratch]
-        picks = [[order.index(buffer.argument or buffer) for buffer in kernel.buffers] for kernel in kernels]
-        if picks == [list(range(len(variant.fusion.arguments)))]:
-            return launches[0]
-        shapes = [(buffer.size.evaluate(self.sizes), buffer.dtype) for buffer in scratch]
-
-        def launch(*args: Any) -> None:
-            # Scratch belongs to the call: a kept counter would break under streams and CUDA graphs.
-            given = [*args, *(torch.empty(count, dtype=dtype, device=device) for count, dtype in shapes)]
-            for run, positions in zip(launches, picks):
-                run(*(given[position] for position in positions))
-
-        return launch
 
 
 @keeping_subnormals()
 def compile_variants(variants: Sequence[Variant]) -> None:
     """Compile those that are new, all at once. A failure is left in its variant."""
     pending = [variant for variant in dict.fromkeys(variants) if not variant.binaries and not variant.error]
-    for generator in dict.fromkeys(variant.generator for variant in pending):
-        own = [variant for variant in pending if variant.generator is generator]
-        results = iter(generator.target.compile([g.source for variant in own for g in variant.generated]))
+    for target in dict.fromkeys(variant.target for variant in pending):
+        own = [variant for variant in pending if variant.target is target]
+        results = iter(obtain_binaries([s for variant in own for s in variant.sources], target.compiler))
         for variant in own:
-            outcomes = [next(results) for _ in variant.generated]
+            outcomes = [next(results) for _ in variant.sources]
             variant.error = next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None)
             variant.binaries = [outcome for outcome in outcomes if isinstance(outcome, Binary)]
 
 
-class KernelCache:
-    """For one fusion, which all identical layers of a graph share."""
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A variant, the condition on `sizes` under which it serves, and its launches as expressions of them."""
 
-    def __init__(self, fusion: Fusion, generator: Generator, options: Options) -> None:
-        self.fusion, self.generator, self.options = fusion, generator, options
-        self.specializer = Specializer(fusion)
+    variant: Variant
+    sizes: tuple[Variable, ...]
+    condition: Condition
+    specs: list[LaunchSpec]
+    scratch: list[tuple[IntLike, torch.dtype]]
+    example: Sizes  # those for which it was made, with the ones that it derives from them
+    heuristic: Heuristic | None = None
+    alternatives: Sequence[Callable[[], Choice]] = ()  # for the tuner
+
+    @classmethod
+    def of(cls, variant: Variant, sizes: tuple[Variable, ...], probe: Probe) -> Choice:
+        """Raises ScheduleError if the variant doesn't fit these sizes, or the device."""
+        for needed, available, axis in variant.requirements:
+            if (length := probe(needed)) > (room := probe(available)):
+                raise ScheduleError(f"axis {axis} was widened to {room}, and needs {length}")
+        specs = [replace(variant.target.launch_spec(k, probe), sizes=sizes) for k in variant.kernels]
+        scratch = [(probe.expression(b.size), b.dtype) for kernel in variant.kernels for b in kernel.scratch]
+        return cls(variant, sizes, probe.condition, specs, scratch, probe.values)
+
+    @cached_property
+    def serves(self) -> Callable[..., bool]:
+        return predicate(self.sizes, self.condition)
+
+    def prepare(self) -> Launch:
+        """A function of the fusion's arguments and then its sizes, which allocates scratch and launches."""
+        kernels, launcher = self.variant.kernels, self.variant.target.launcher
+        launches = [launcher.prepare(*pair) for pair in zip(self.variant.binaries, self.specs)]
+        arguments = self.variant.fusion.arguments
+        order: list[Any] = [*arguments, *(buffer for kernel in kernels for buffer in kernel.scratch)]
+        picks = [[order.index(buffer.argument or buffer) for buffer in kernel.buffers] for kernel in kernels]
+        if picks == [list(range(len(arguments)))]:
+            return launches[0]
+        return in_sequence(list(zip(launches, picks)), self.scratch, self.sizes, launcher.device)
+
+
+Generate = Callable[[Traits, Heuristic, torch.dtype, Target], Variant]
+
+
+class Variants:
+    """Those of one fusion, which all identical layers of a graph share."""
+
+    def __init__(self, fusion: Fusion, target: Target, generate: Generate) -> None:
+        self.fusion, self.target, self._generate = fusion, target, generate
+        self.launches: dict[Alignments, Launches] = defaultdict(list)  # those that are prepared
+        self._specializer = Specializer(fusion)
         self._traits: dict[tuple, Traits] = {}
         self._variants: dict[tuple, Variant] = {}
 
-    def find(self, sizes: Sizes, alignments: tuple[int, ...]) -> SizedVariant:
-        factors = self.specializer.factors(sizes)
-        sizes = sizes | {
-            quotient_of(variable, factor): sizes[variable] // factor for variable, factor in factors
-        }
-        heuristic = self.generator.choose(Problem(self._specialized(factors, alignments), sizes))
-        sized = partial(self._sized, factors, alignments, sizes)
-        others = neighbours(heuristic) if self.options.mode.startswith("max-autotune") else []
-        return replace(sized(heuristic), alternatives=[partial(sized, other) for other in others])
+    def is_prepared(self, values: Sequence[int], alignments: Alignments) -> bool:
+        return any(serves(*values) for serves, _ in self.launches[alignments])
 
-    def _sized(
-        self, factors: Factors, alignments: tuple[int, ...], sizes: Sizes, heuristic: Heuristic
-    ) -> SizedVariant:
-        key = (factors, alignments, self.specializer.index_dtype(sizes), heuristic)
+    def choose(self, values: Sequence[int], alignments: Alignments) -> Choice:
+        """Run the heuristics for these values of the fusion's sizes."""
+        probe = Probe(dict(zip(self.fusion.sizes, values, strict=True)))
+        factors = self._specializer.factors(probe)
+        for variable, factor in factors:
+            probe.define(quotient_of(variable, factor), probe(variable.expr) // factor)
+        key = factors, alignments, self._specializer.index_dtype(probe)
+        heuristic = self.target.choose(Problem(self._specialized(factors, alignments), probe))
+        if not self.target.options.mode.startswith("max-autotune"):
+            return self._choice(key, probe, heuristic)
+        for axis in self.fusion.axes:  # a verdict holds within these powers of two
+            probe(axis.extent).bit_length()
+        others = list(
+            islice(chain(other_splits(heuristic), self.target.neighbours(heuristic)), MAX_ALTERNATIVES)
+        )
+        alternatives = [partial(self._choice, key, probe, other) for other in others]
+        return replace(self._choice(key, probe, heuristic), alternatives=alternatives)
+
+    def _choice(self, key: tuple, probe: Probe, heuristic: Heuristic) -> Choice:
+        factors, alignments, index_dtype = key
+        key = (*key, heuristic)
         if key not in self._variants:
-            if self._variants:
-                dump(
-                    self.options,
-                    "recompiles",
-                    heuristic.name,
-                    lambda: _cause(next(reversed(self._variants)), key),
-                )
-            self._variants[key] = self._generate(self._specialized(factors, alignments), heuristic, key[2])
-        return SizedVariant(self._variants[key], sizes | dict(launch_sizes(heuristic)), heuristic)
+            if previous := next(reversed(self._variants), None):
+                dump(self.target.options, "recompiles", heuristic.name, lambda: _cause(previous, key))
+            traits = self._specialized(factors, alignments)
+            self._variants[key] = self._generate(traits, heuristic, index_dtype, self.target)
+        probe = probe.copy()
+        for variable, number in launch_sizes(heuristic).items():
+            probe.define(variable, number)
+        return replace(Choice.of(self._variants[key], self.fusion.sizes, probe), heuristic=heuristic)
 
-    def _specialized(self, factors: Factors, alignments: tuple[int, ...]) -> Traits:
+    def _specialized(self, factors: Factors, alignments: Alignments) -> Traits:
         if (factors, alignments) not in self._traits:
             multiples = {
                 variable: quotient_of(variable, factor).expr * factor for variable, factor in factors
             }
             self._traits[factors, alignments] = Traits(self.fusion.specialized(multiples, alignments))
         return self._traits[factors, alignments]
-
-    @keeping_subnormals()
-    def _generate(self, traits: Traits, heuristic: Heuristic, index_dtype: torch.dtype) -> Variant:
-        with scope("schedule", scheduler=heuristic.name):
-            schedule = heuristic.apply(traits)
-        dump(self.options, "schedule", heuristic.name, lambda: f"{heuristic}\n{schedule}")
-        return Variant.of(schedule, heuristic.name, index_dtype, self.generator)
 
 
 def _cause(old: tuple, new: tuple) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import sympy
@@ -13,7 +13,7 @@ import torch
 from fuser.capture.torch_compat.tracing import expression_of, hint, least_value
 from fuser.ir.index import Expr, Variable, as_expr, maximum, minimum, product, size, total
 from fuser.ir.layout import Indices
-from fuser.ir.program import Sizes, SizeSource
+from fuser.ir.program import DerivedSize, Sizes, SizeSource
 
 _DIVISIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), Expr.__floordiv__),
@@ -26,7 +26,7 @@ class Symbols:
 
     def __init__(self, examples: Sequence[Any]) -> None:
         self.sources: list[SizeSource] = []
-        self.derived: dict[Variable, Callable[[Sizes], int]] = {}
+        self.derived: dict[Variable, DerivedSize] = {}
         self.hints: Sizes = {}
         self._variables: dict[sympy.Expr, Variable] = {}
         self._converted: dict[sympy.Expr, Expr | None] = {}
@@ -84,9 +84,9 @@ class Symbols:
         if not expr.free_symbols <= variables.keys():
             return None
         variable = self._new_variable(value)
-        self.derived[variable] = lambda sizes: int(
-            expr.subs({s: sizes[variables[s]] for s in expr.free_symbols})
-        )
+        symbols = list(expr.free_symbols)
+        compute = lru_cache(maxsize=1024)(lambda *values: int(expr.subs(dict(zip(symbols, values)))))
+        self.derived[variable] = DerivedSize(compute, tuple(variables[symbol] for symbol in symbols))
         return variable.expr
 
 

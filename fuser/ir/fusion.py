@@ -222,6 +222,13 @@ class Fusion:
                 found.append(value.axis.extent)
         return list(dict.fromkeys(found))
 
+    @cached_property
+    def sizes(self) -> tuple[Variable, ...]:
+        """The numbers that it takes at run time."""
+        expressions = [*self.expressions, *(argument.span for argument in self.arguments)]
+        found = {variable for expr in expressions for variable in expr.variables if variable.is_size}
+        return tuple(sorted(found, key=lambda variable: variable.rank))
+
     def rewrite(self, rule: Callable[[ValueBuilder, Value, Value], Value | None]) -> Fusion:
         """Rebuild from the inputs on. The rule sees a value as it was and on its new operands."""
         builder = ValueBuilder()

@@ -5,9 +5,11 @@ Capture makes Calls and Writes. Segmentation replaces the Writes with Segments.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+import torch
 
 from fuser.ir.fusion import Fusion
 from fuser.ir.graph import Input, Tensor
@@ -55,12 +57,24 @@ class Write:
 
 @dataclass(eq=False)
 class Segment:
-    """A fusion, with a buffer for each of its arguments. `cuts` say why its neighbours weren't merged in."""
+    """A fusion in a program, with a buffer for each of its arguments and a size for each of its own.
+
+    `cuts` say why its neighbours weren't merged in.
+    """
 
     fusion: Fusion
     buffers: tuple[Input, ...]
+    sizes: tuple[Variable, ...]
     tensors: tuple[Tensor, ...]
     cuts: tuple[str, ...] = ()
+
+    @property
+    def device(self) -> torch.device:
+        return self.buffers[-1].device
+
+    def own_sizes(self, sizes: Sizes) -> Sizes:
+        """The values of the fusion's sizes, from those of the program's."""
+        return {own: sizes[variable] for own, variable in zip(self.fusion.sizes, self.sizes)}
 
 
 class SizeSource(NamedTuple):
@@ -69,6 +83,13 @@ class SizeSource(NamedTuple):
     size: Variable
     position: int
     accessor: str
+
+
+class DerivedSize(NamedTuple):
+    """A size that no index expression can say: `compute` of the values of other sizes."""
+
+    compute: Callable[..., int]
+    operands: tuple[Variable, ...]
 
 
 @dataclass(eq=False)
@@ -84,16 +105,11 @@ class Program:
     hints: Sizes
     origins: dict[Tensor, Any] = field(default_factory=dict)
     sources: list[SizeSource] = field(default_factory=list)
-    derived: dict[Variable, Callable[[Sizes], int]] = field(default_factory=dict)
+    derived: dict[Variable, DerivedSize] = field(default_factory=dict)
 
     def nodes_of(self, segment: Segment) -> list[Any]:
         """The captured nodes that a segment computes, in the graph's order."""
         return sorted({self.origins[tensor] for tensor in segment.tensors if tensor in self.origins})
-
-    def bind(self, values: Sequence[int]) -> Sizes:
-        """All sizes, from the values of the sources."""
-        sizes = {source.size: value for source, value in zip(self.sources, values, strict=True)}
-        return sizes | {variable: compute(sizes) for variable, compute in self.derived.items()}
 
 
 def slots_in(value: Any) -> list[Slot]:

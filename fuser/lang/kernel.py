@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from fuser.cache.specialize import MAX_NARROW_INDEX, Specializer
-from fuser.cache.variants import SizedVariant, Variant, compile_variants
+from fuser.cache.variants import Choice, Variant, compile_variants
 from fuser.errors import ScheduleError
-from fuser.executor import MAX_PLANS
 from fuser.forks import new_lock
 from fuser.ir.index import Expr, Variable
 from fuser.ir.launch import Launch
 from fuser.ir.layout import dense_strides
+from fuser.ir.probe import Probe
 from fuser.ir.program import Sizes
 from fuser.lang.assemble import Assembly
 from fuser.lang.definition import SIZE_PREFIX
 from fuser.lang.limits import check_schedule, iterations
 from fuser.lang.operands import in_memory, without_derivative
 from fuser.options import Options
+from fuser.pipeline import lower_variant
 from fuser.runtime.tensors import conform
 from fuser.schedule.schedule import Schedule
-from fuser.targets.cuda.launcher import CudaTarget
-from fuser.targets.cuda.simulated import SimTarget
-from fuser.targets.cuda.target import CudaGenerator
+from fuser.targets import target_for
 
+MAX_PREPARED_SIZES = 256
 NAME = "hand-written"
 
 
@@ -36,38 +37,40 @@ class Kernel:
     def __init__(self, assembly: Assembly, schedule: Schedule, options: Options) -> None:
         self._assembly, self._schedule, self._options = assembly, schedule, options
         self._variant = lru_cache(maxsize=None)(self._generate)
-        self._launch = lru_cache(maxsize=MAX_PLANS)(self._prepare)
+        self._launch = lru_cache(maxsize=MAX_PREPARED_SIZES)(self._prepare)
         self._specializer = Specializer(assembly.fusion)
         extents = [loop.extent for stage in schedule.stages for loop in stage.loops]
         extents += [extent for tensor in (*assembly.inputs, *assembly.outputs) for extent in tensor.shape]
-        variables = {*self._specializer.sizes, *(v for extent in extents for v in extent.variables)}
+        variables = {*assembly.fusion.sizes, *(v for extent in extents for v in extent.variables)}
         self.sizes = {v.name.removeprefix(SIZE_PREFIX): v for v in sorted(variables, key=lambda v: v.rank)}
         check_schedule(schedule)
         if not variables:
             iterations(schedule, {})
-        self.source = "\n".join(g.source.text for g in self._variant(None, torch.int32).generated)
+        self.source = "\n".join(source.text for source in self._variant(None, torch.int32).sources)
 
-    def _generate(self, gpu_index: int | None, index_dtype: torch.dtype) -> Variant:
-        options = self._options
-        target = SimTarget(options) if gpu_index is None else CudaTarget(gpu_index, options)
+    def _generate(self, device: torch.device | None, index_dtype: torch.dtype) -> Variant:
+        options = self._options if device else replace(self._options, target="sim")
+        target = target_for(device or torch.device("cpu"), options)
+        assert target
         with new_lock():
-            return Variant.of(self._schedule, NAME, index_dtype, CudaGenerator(target, options))
+            return lower_variant(self._schedule, NAME, index_dtype, target)
 
     def _prepare(self, device: torch.device, values: tuple[tuple[Variable, int], ...]) -> Launch:
         if device.type != "cuda" and (device.type, self._options.target) != ("cpu", "sim"):
             raise ScheduleError(
                 'a hand-written schedule runs on CUDA tensors, or on CPU ones with target="sim"'
             )
-        sizes = dict(values)
-        gpu_index = device.index if device.type == "cuda" else None
-        overshoots = iterations(self._schedule, sizes) > MAX_NARROW_INDEX
-        index_dtype = torch.int64 if overshoots else self._specializer.index_dtype(sizes)
-        sized = SizedVariant(self._variant(gpu_index, index_dtype), sizes)
-        sized.specs()  # limits are checked before anything is compiled
-        compile_variants([sized.variant])
-        if sized.variant.error:
-            raise sized.variant.error
-        return sized.prepare(device)
+        probe = Probe({})
+        for variable, value in values:  # as constants, so that a launch's limits are checked exactly
+            probe.define(variable, value)
+        overshoots = iterations(self._schedule, probe.values) > MAX_NARROW_INDEX
+        index_dtype = torch.int64 if overshoots else self._specializer.index_dtype(probe)
+        variant = self._variant(device if device.type == "cuda" else None, index_dtype)
+        choice = Choice.of(variant, (), probe)  # limits are checked before anything is compiled
+        compile_variants([variant])
+        if variant.error:
+            raise variant.error
+        return choice.prepare()
 
     def __call__(self, *tensors: torch.Tensor, **keywords: int) -> Any:
         assembly, sizes = self._assembly, self._bind(tensors, keywords)

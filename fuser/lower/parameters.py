@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import torch
 
@@ -58,9 +59,10 @@ def collect_parameters(b: Builder) -> None:
     kernel.scalars = {size(name): value for value, name in values.items()}
 
 
-def divider(divisor: int, index_dtype: torch.dtype) -> tuple[int, int]:
-    """The multiplier and shift of `multiply_to_divide` (Granlund and Montgomery, 1994), as signed numbers."""
+@lru_cache(maxsize=1024)
+def divider(role: str, index_dtype: torch.dtype, divisor: int) -> int:
+    """The "multiplier" or "shift" of `multiply_to_divide` (Granlund and Montgomery, 1994), signed."""
     bits, divisor = 8 * index_dtype.itemsize, max(divisor, 1)
     shift = (divisor - 1).bit_length()
     multiplier = (((1 << shift) - divisor) << bits) // divisor + 1
-    return multiplier - (multiplier >> (bits - 1) << bits), shift
+    return shift if role == "shift" else multiplier - (multiplier >> (bits - 1) << bits)

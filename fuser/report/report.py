@@ -18,6 +18,7 @@ class Report:
     arch: str
     title: str = ""
     steps: list[Step] = field(default_factory=list)
+    headings: tuple[str, ...] = ()  # the target's words for a launch's numbers
 
     @property
     def kernels(self) -> list[KernelReport]:
@@ -65,14 +66,10 @@ class Report:
 
     def __repr__(self) -> str:
         heading, *totals = self._summary()
-        rows: list[list[object]] = [["kernel", "phase", "scheduler", "grid", "block"]]
-        rows[0] += ["shared", "registers", "spills"]
+        rows: list[list[object]] = [["kernel", "phase", "scheduler", *self.headings]]
         for k in self.kernels:
             grid, block = ("x".join(map(str, dims)) for dims in (k.grid, k.block))
-            rows.append(
-                [k.name, k.phase, k.scheduler, grid, block, k.shared_bytes, k.registers, k.spill_bytes]
-            )
-        if self.arch == "cpu":  # LLVM doesn't report on registers
-            rows = [[*rows[0][:3], "tasks", "lanes", "workspace"], *(row[:-2] for row in rows[1:])]
+            numbers = grid, block, k.shared_bytes, k.registers, k.spill_bytes
+            rows.append([k.name, k.phase, k.scheduler, *numbers[: len(self.headings)]])
         reasons = [f"  {f.op} x{count}: {f.reason}" for f, count in Counter(self.fallbacks).items()]
         return "\n".join([heading, *([table(rows)] if self.kernels else []), *totals, *reasons])

@@ -10,10 +10,9 @@ import torch
 from torch import fx
 
 from fuser.capture.torch_compat.tracing import hint
-from fuser.gpu import Gpu
 from fuser.ir.program import Program, Segment
-from fuser.options import Options
 from fuser.report.steps import nodes_by_segment
+from fuser.targets.target import Target
 
 _TEMPLATE = '''\
 """Compiles the ops of a kernel that fuser failed to compile with torch {version}. It needs no GPU."""
@@ -50,17 +49,15 @@ class _Verbatim(str):
     __repr__ = str.__str__
 
 
-def write_reproducer(
-    segment: Segment, program: Program, error: Exception, gpu: Gpu | None, options: Options
-) -> str:
-    """Returns the new file's path. `gpu` is None for a CPU kernel."""
+def write_reproducer(segment: Segment, program: Program, error: Exception, target: Target) -> str:
+    """Returns the new file's path."""
     inside = dict.fromkeys(nodes_by_segment(program)[segment])
     inputs = list(dict.fromkeys(n for node in inside for n in node.all_input_nodes if n not in inside))
     outputs = [node.name for node in inside if any(user not in inside for user in node.users)]
     examples = [node.meta["val"] for node in inputs]
     sizes = [s for e in examples for s in ((*e.shape, *e.stride()) if isinstance(e, torch.Tensor) else [e])]
 
-    kept: dict[str, Any] = {"target": "sim", "arch": gpu} if gpu else {"target": "auto"}
+    options, kept = target.options, dict(target.portable_options)
     kept |= {name: getattr(options, name) for name in ("matmul", "fma", "opt_level", "static_shared")}
     kept |= {"source_dir": options.source_dir and str(options.source_dir), "fallback": False}
     text = _TEMPLATE.format(

@@ -157,10 +157,11 @@ def _unfused_bytes(node: fx.Node, is_gather: bool) -> int:
 def _fused_bytes(segment: Segment, program: Program) -> int:
     """Each element that the kernel reads counts once, and so does each that it writes."""
     elements: Counter[tuple[Any, bool]] = Counter()
+    sizes = segment.own_sizes(program.hints)
     for access in segment.fusion.accesses:
-        touched = math.prod(axis.extent.evaluate(program.hints) for axis in access.axes)
+        touched = math.prod(axis.extent.evaluate(sizes) for axis in access.axes)
         elements[access.argument, isinstance(access, Store)] += touched
     return sum(
-        min(count, argument.span.evaluate(program.hints)) * argument.dtype.itemsize
+        min(count, argument.span.evaluate(sizes)) * argument.dtype.itemsize
         for (argument, _), count in elements.items()
     )

@@ -7,27 +7,35 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fuser.ir.launch import Pointer, Scalar
+from fuser.ir.index import Expr, Variable
+from fuser.ir.launch import ByValue, Pointer
+from fuser.runtime.expressions import as_python, size_names
 
 SLOT_BYTES = 8
 
 
-def packer(parameters: Sequence[Pointer | Scalar]) -> Callable[..., bytes]:
-    """A function of a call's arguments, which puts the constant scalars in their places."""
+def packer(parameters: Sequence[Pointer | ByValue], sizes: Sequence[Variable]) -> Callable[..., bytes]:
+    """A function of a call's arguments and sizes, which computes the other parameters."""
+    names, values, arguments, fixed = size_names(sizes), [], [], dict[str, Any]()
+    for k, item in enumerate(parameters):
+        if isinstance(item, Pointer) or item.value is None:
+            arguments.append(f"a{k}")
+            values.append(f"a{k}.data_ptr()" if isinstance(item, Pointer) else f"a{k}")
+            continue
+        if isinstance(item.value, Expr):
+            value = as_python(item.value, names)
+        else:
+            fixed[value := f"constant{k}"] = item.value
+        if item.convert:
+            fixed[f"convert{k}"] = item.convert
+        values.append(f"convert{k}({value})" if item.convert else value)
     formats = tuple("P" if isinstance(item, Pointer) else item.format for item in parameters)
-    constants = {
-        position: item.value
-        for position, item in enumerate(parameters)
-        if isinstance(item, Scalar) and item.value is not None
-    }
-    return _packer_factory(formats, tuple(constants))(*constants.values())
+    source = f"lambda {', '.join(fixed)}: lambda {', '.join([*arguments, *names.values()])}: "
+    return _compiled(f"{source}pack({', '.join(values)})", formats)(*fixed.values())
 
 
 @functools.lru_cache(maxsize=1024)
-def _packer_factory(formats: tuple[str, ...], constants: tuple[int, ...]) -> Callable[..., Any]:
+def _compiled(source: str, formats: tuple[str, ...]) -> Callable[..., Any]:
     # Generated, because a loop over the arguments would cost more than the rest of the launch.
     layout = struct.Struct("".join(f"{code}{SLOT_BYTES - struct.calcsize(code)}x" for code in formats))
-    fixed = "".join(f"a{i}, " for i in constants)
-    varying = "".join(f"a{i}, " for i in range(len(formats)) if i not in constants)
-    values = "".join(f"a{i}.data_ptr(), " if code == "P" else f"a{i}, " for i, code in enumerate(formats))
-    return eval(f"lambda {fixed}: lambda {varying}: pack({values})", {"pack": layout.pack})
+    return eval(source, {"pack": layout.pack})

@@ -1,6 +1,6 @@
 """A segmented program as one straight-line Python function, so that a call walks no graph.
 
-The function is the same for every input signature. What differs, sizes and prepared launches, is in a plan.
+The function is the same for all sizes. It computes shapes from them, and passes them to its launches.
 """
 
 from __future__ import annotations
@@ -11,9 +11,11 @@ from typing import Any
 from fuser.capture.torch_compat.tensors import allocator
 from fuser.gpu import VECTOR_BYTES
 from fuser.ir.graph import Input
-from fuser.ir.index import Expr
-from fuser.ir.program import Call, Handle, Program, Segment, Sizes, Slot, slots_in
+from fuser.ir.index import Expr, Variable
+from fuser.ir.program import Call, Handle, Program, Segment, Slot, slots_in
 from fuser.profile import Fallback, active, record_fallback, record_library_call
+from fuser.runtime.dispatch import Dispatch
+from fuser.runtime.expressions import as_python, size_names
 from fuser.runtime.tensors import alignments, conform, conform_in_place, require
 
 LOW_BITS = VECTOR_BYTES - 1  # of an address that is aligned for any vector, these are zero
@@ -22,11 +24,11 @@ LOW_BITS = VECTOR_BYTES - 1  # of an address that is aligned for any vector, the
 class Script:
     """`run(args)` empties its list, so that inputs can be freed at their last use.
 
-    It finds its plan, `(constants, launches)`, by a key: the sizes' values, then the `watched` inputs'
-    alignments, or 0 if all are full. `plan_for` makes the plan of a key that `plans` lacks.
+    It finds a dispatcher by the `watched` inputs' alignments, or by 0 if all are full, and asks that for the
+    launches that serve its `sizes`. Where that fails it calls `plan`, with the alignments and the sizes.
     """
 
-    def __init__(self, program: Program, plans: dict, plan_for: Callable[[tuple], tuple]) -> None:
+    def __init__(self, program: Program, dispatchers: dict[Any, Dispatch], plan: Dispatch) -> None:
         self.program = program
         self.segments = [step for step in program.steps if isinstance(step, Segment)]
         self._in_kernels = {b for segment in self.segments for b in segment.buffers if not b.by_value}
@@ -39,9 +41,10 @@ class Script:
             for segment in self.segments
             for store in segment.fusion.stores
         }
-        self._constants: list[Any] = []
+        self.sizes = [*(source.size for source in program.sources), *program.derived]
+        self._sizes = size_names(self.sizes)
         self._names: dict[Slot, str] = {}
-        self._globals: dict[str, Any] = {"plans": plans, "plan_for": plan_for, "profiles": active}
+        self._globals: dict[str, Any] = {"dispatchers": dispatchers, "plan": plan, "profiles": active}
         self._globals |= {"require": require, "alignments": alignments}
         self._lines: list[str] = []
         self._write()
@@ -49,23 +52,23 @@ class Script:
         exec(compile(self.source, "<fuser program>", "exec"), self._globals)
         self.run: Callable[[list], Any] = self._globals["run"]
 
-    def constants(self, sizes: Sizes) -> list[Any]:
-        return [
-            item.evaluate(sizes) if isinstance(item, Expr) else tuple(expr.evaluate(sizes) for expr in item)
-            for item in self._constants
-        ]
-
     def _write(self) -> None:
         program, add = self.program, self._lines.append
         add(f"[{', '.join(self._define(slot) for slot in program.inputs)}] = args")
+        for source in program.sources:
+            add(f"{self._sizes[source.size]} = args[{source.position}]{source.accessor}")
+        for size, (compute, operands) in program.derived.items():
+            add(f"{self._sizes[size]} = {self._global(compute)}({self._listed(operands)})")
         addresses = [f"{self._names[slot]}.data_ptr()" for slot in self.watched]
-        key = [f"args[{source.position}]{source.accessor}" for source in program.sources]
         add("bits = 0")
         for start in range(0, len(addresses), 64):  # Python's compiler recurses along a chain of operators
             add(f"bits |= {' | '.join(addresses[start : start + 64])}")
-        key.append(f"bits & {LOW_BITS} and alignments({', '.join(addresses)})")
-        add(f"key = ({', '.join(key)},)")
-        add("constants, launches = plans.get(key) or plan_for(key)")
+        if self.segments:
+            add(f"key = bits & {LOW_BITS} and alignments({', '.join(addresses)})")
+            sizes = self._listed(self.sizes)
+            add(
+                f"launches = ((dispatch := dispatchers.get(key)) and dispatch({sizes})) or plan(key, {sizes})"
+            )
         add("args.clear()")
         for slot in program.inputs:
             if slot in self._laid_out:
@@ -80,7 +83,8 @@ class Script:
             if isinstance(step, Call):
                 self._call(step)
             else:
-                add(f"launches[{launched}]({', '.join(map(self._value, step.buffers))})")
+                buffers = ", ".join(map(self._value, step.buffers))
+                add(f"launches[{launched}]({buffers}, {self._listed(step.sizes)})")
                 launched += 1
             if dead := [
                 self._names[s] for s in dict.fromkeys(touched[k]) if last_use[s] == k and s not in kept
@@ -97,12 +101,14 @@ class Script:
         self._globals[name := f"g{len(self._globals)}"] = value
         return name
 
+    def _listed(self, sizes: Sequence[Variable]) -> str:
+        return "".join(f"{self._sizes[size]}, " for size in sizes)
+
     def _constant(self, value: Expr | Sequence[Expr]) -> str:
-        static = [expr.value for expr in ([value] if isinstance(value, Expr) else value)]
-        if None not in static:
-            return repr(static[0] if isinstance(value, Expr) else tuple(static))
-        self._constants.append(value)
-        return f"constants[{len(self._constants) - 1}]"
+        """Constant during one call."""
+        if isinstance(value, Expr):
+            return as_python(value, self._sizes)
+        return f"({''.join(f'{self._constant(expr)}, ' for expr in value)})"
 
     def _value(self, value: Any) -> str:
         if isinstance(value, Input | Handle):

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from fuser.gpu import VECTOR_BYTES
 from fuser.ir.fusion import Fusion, Load, Reduction, Running, Store, Value
 from fuser.ir.index import ZERO, Axis, Expr, Variable, axis, ceil_div
+from fuser.ir.probe import Probe
 from fuser.ir.vectors import run_length
 from fuser.schedule.rewrites import online_softmax
 from fuser.schedule.schedule import Schedule
 
 
 class Heuristic(Protocol):
-    """A scheduler's choices. Equal ones give one kernel."""
+    """A scheduler's parameters. They are in the cache key, so sizes that get equal ones share a kernel."""
 
     @property
     def name(self) -> str: ...
@@ -30,12 +31,22 @@ def launch_sizes(heuristic: Heuristic) -> Mapping[Variable, int]:
     return getattr(heuristic, "sizes", {})
 
 
-def power_of_two_above(count: float) -> int:
-    return 1 << max(math.ceil(count) - 1, 0).bit_length()
+def scaled(chosen: Any, field: str, low: int = 1) -> Iterator[Any]:
+    """Copies of a dataclass with one field doubled, and halved."""
+    value = getattr(chosen, field)
+    return (replace(chosen, **{field: other}) for other in (value * 2, value // 2) if other >= low)
 
 
-def power_of_two_below(count: float) -> int:
-    return 1 << max(int(count), 1).bit_length() - 1
+def divide_up(count: int, divisor: int) -> int:
+    return (count + divisor - 1) // divisor
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def power_of_two_below(count: int) -> int:
+    return 1 << max(count, 1).bit_length() - 1
 
 
 def clamp(value: int, low: int, high: int) -> int:
@@ -149,8 +160,15 @@ class Traits:
 
 @dataclass(frozen=True)
 class Problem:
+    """A fusion at the sizes of one call.
+
+    `value` and `extent` give integers that note what is asked of them (`ir/probe.py`). That is how a choice
+    gets its condition, so a heuristic may do only integer arithmetic on them, and must keep none in a
+    field of its result, except among the `launch_sizes`.
+    """
+
     traits: Traits
-    sizes: Mapping[Variable, int]
+    value: Probe
 
     def extent(self, of: Axis) -> int:
-        return of.extent.evaluate(self.sizes)
+        return self.value(of.extent)

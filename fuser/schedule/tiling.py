@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from fuser.ir.digits import Digit, as_digit
 from fuser.ir.fusion import Load, Store, Value
 from fuser.ir.index import ONE, Axis, IntLike, by_index, size
-from fuser.schedule.problem import Traits
+from fuser.schedule.problem import Heuristic, Traits, launch_sizes
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest, Stage
 
@@ -15,6 +17,12 @@ from fuser.schedule.stage import UNROLL, VECTOR, Nest, Stage
 SPLITS = size("splits")
 
 Level = tuple[str, IntLike, str | None]  # a loop's name, extent and binding
+
+
+def other_splits(chosen: Any) -> Iterator[Heuristic]:
+    """For the tuner. These need no other kernel, since the count is given at launch."""
+    if (splits := launch_sizes(chosen).get(SPLITS, 1)) > 1:
+        yield from (replace(chosen, sizes={SPLITS: other}) for other in (splits * 2, splits // 2))
 
 
 def tile(s: Schedule, nest: Nest, axis: Axis, outer: tuple[str, str | None], *levels: Level) -> list[Axis]:

@@ -155,4 +155,4 @@ class _Segmenter:
 
         fusion, buffers = Assembler(self.tasks.maker, is_needed, is_fresh).assemble(group)
         tensors = dict.fromkeys(tensor for unit in units for tensor in (*unit.inlined, *unit.tensors))
-        return Segment(fusion, buffers, tuple(tensors), cuts)
+        return Segment(fusion, buffers, fusion.sizes, tuple(tensors), cuts)

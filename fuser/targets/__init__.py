@@ -1,1 +1,31 @@
-"""The devices that kernels are made for."""
+"""The devices that kernels are made for. Nothing outside this package asks which one it has."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fuser.gpu import Gpu
+from fuser.options import Options
+
+if TYPE_CHECKING:
+    from fuser.targets.target import Target
+
+
+def target_for(device: torch.device, options: Options) -> Target | None:
+    """None if fuser makes no kernels for the device. Importing here lets users load only their own."""
+    if (device.type == "cuda" and torch.version.cuda) or (device.type, options.target) == ("cpu", "sim"):
+        from fuser.targets.cuda.target import CudaTarget
+
+        return CudaTarget(device, options)
+    if device.type == "cpu":
+        from fuser.targets.cpu.target import CpuTarget
+
+        return CpuTarget(options)
+    return None
+
+
+def options_for(arch: str | Gpu | None) -> dict[str, Any]:
+    """The options under which CPU tensors get the kernels of this architecture."""
+    return {"target": "auto"} if arch == "cpu" else {"target": "sim", "arch": arch}

@@ -24,6 +24,14 @@ def median_seconds(
         return statistics.median(_on_gpu(run, calls, on_host) for _ in range(repeats)) / calls
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Nothing can be timed while a CUDA graph is being captured."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def _on_host(run: Callable[[], object], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 import fuser
 from fuser.capture.decompositions import ALWAYS
+from fuser.compiled_graph import CompiledGraph
 from fuser.options import resolve_options
-from fuser.pipeline import CompiledGraph
 from fuser.targets.cpu.description import host_cpu
-from fuser.targets.cpu.target import CpuGenerator
+from fuser.targets.cpu.target import CpuTarget
 from tests.support import assert_matches, twin
 
 HOST = dataclasses.replace(host_cpu(), cores=2)
@@ -39,8 +39,8 @@ def compiled(fn, *examples, cpu=HOST, dynamic=False):
 
     module = make_fx(flat, ALWAYS, tracing_mode="symbolic" if dynamic else "fake")(*examples)
     options = resolve_options({"target": "auto", "fallback": False})
-    generator = CpuGenerator(options, cpu)
-    graph = CompiledGraph(module, "forward", lambda device: generator, options)
+    target = CpuTarget(options, cpu)
+    graph = CompiledGraph(module, "forward", lambda device: target, options)
 
     def run(*args):
         with fuser.profile() as seen:

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 import fuser
 from fuser.cache.binaries import clear_memory_cache
 from fuser.capture.rehearsal import graphs_of
+from fuser.compiled_graph import CompiledGraph
 from fuser.options import resolve_options
-from fuser.pipeline import CompiledGraph
 from fuser.runtime.llvm import Llvm
-from fuser.targets.cpu import launcher as cpu_target
+from fuser.targets.cpu import launcher
 from fuser.targets.cpu.description import Cpu
 from fuser.targets.cpu.openmp import pool
-from fuser.targets.cpu.target import CpuGenerator
+from fuser.targets.cpu.target import CpuTarget
 from tests.cpu.native import HOST, check, compiled, threads
 from tests.cpu.test_kernels import CASES
 from tests.support import assert_matches
@@ -30,14 +30,14 @@ BUNDLED_OPENMP = Path(torch.__file__).with_name("lib") / "libgomp.so.1"
 @pytest.fixture
 def teams(monkeypatch):
     """The number of threads that each launch asks for."""
-    seen, entry_of = [], cpu_target.entry_of
+    seen, entry_of = [], launcher.entry_of
 
     def watched(binary):
         return lambda packed: (
             seen.append(int.from_bytes(packed[:8], sys.byteorder)) or entry_of(binary)(packed)
         )
 
-    monkeypatch.setattr(cpu_target, "entry_of", watched)
+    monkeypatch.setattr(launcher, "entry_of", watched)
     return seen
 
 
@@ -176,11 +176,11 @@ def test_explain_and_dumps_show_either_target(capfd):
 def test_kernels_compile_for_neon(name, system):
     fn, shapes, _ = CASES[name]
     options = resolve_options({"target": "auto"})
-    generator = CpuGenerator(options, Cpu(*system, frozenset({"neon"}), 8))
+    target = CpuTarget(options, Cpu(*system, frozenset({"neon"}), 8))
     [(phase, module)] = graphs_of(fn, [torch.empty(shape) for shape in shapes], False, False)
-    executor = CompiledGraph(module, phase, lambda device: generator, options).executor
-    [sized] = executor.variants(executor.program.hints, {})
-    assert ".4s" in Llvm(generator.target.cpu, options).assembly(sized.variant.binaries[0])
+    executor = CompiledGraph(module, phase, lambda device: target, options).executor
+    [choice] = executor.choices(executor.program.hints, {})
+    assert ".4s" in Llvm(target.target.cpu, options).assembly(choice.variant.binaries[0])
 
 
 def test_an_output_on_huge_pages():

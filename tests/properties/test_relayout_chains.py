@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuser
+from fuser.compiled_graph import CompiledGraph, targets_for
 from fuser.options import resolve_options
-from fuser.pipeline import CompiledGraph, generators_for
 from tests.properties.seeds import seeds
 from tests.support import DEVICE, assert_matches
 
@@ -171,6 +171,6 @@ def test_chain_matches_eager(seed):
     module = make_fx(chain, tracing_mode="symbolic" if seed % 4 == 0 else "fake")(x)
     options = resolve_options()
     with fuser.profile() as profile:
-        got = CompiledGraph(module, "forward", generators_for(options), options)([x])
+        got = CompiledGraph(module, "forward", targets_for(options), options)([x])
     assert profile.launches
     assert_matches([t.contiguous() for t in got], [t.contiguous() for t in chain(x)])

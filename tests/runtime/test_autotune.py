@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fuser
-from fuser.cache import tuning as autotune
+from fuser.cache import tuning
 from fuser.cache.binaries import clear_memory_cache
 from tests.support import assert_matches, check, twin
 from tools.standin.testing import on_cuda, under_standin
@@ -20,7 +20,7 @@ def timed_as(*seconds):
     """Candidates still run, and then seem to have taken these times, and the later ones longer."""
     times = itertools.chain(seconds, itertools.repeat(9.0))
     return patch.object(
-        autotune, "median_seconds", side_effect=lambda run, *args, **kwargs: run() or next(times)
+        tuning, "median_seconds", side_effect=lambda run, *args, **kwargs: run() or next(times)
     )
 
 
@@ -103,7 +103,7 @@ def test_the_simulator_and_explain_time_nothing():
 def test_tuning_waits_until_a_capture_is_over(tmp_path):
     x, compiled = torch.randn(16, 1000, device="cuda"), tuned(softmax, tmp_path)
     with timed_as() as timer:
-        with patch.object(autotune, "_is_capturing", return_value=True):
+        with patch.object(tuning, "is_capturing", return_value=True):
             compiled(x)  # Dynamo itself can't compile during a capture
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = compiled(x)
@@ -124,8 +124,8 @@ def test_tuning_waits_until_a_capture_is_over(tmp_path):
     ],
 )
 def test_every_neighbour_computes_the_same(name, options, tmp_path):
-    def prepare(default, device, options):
-        launches = autotune._Tuner(default, device, options)._launches(range(len(default.alternatives) + 1))
+    def prepare(default):
+        launches = tuning._Tuner(default)._launches(range(len(default.alternatives) + 1))
         counts.append(len(launches))
 
         def launch(*args):
@@ -142,7 +142,7 @@ def test_every_neighbour_computes_the_same(name, options, tmp_path):
 
     counts, workload = [], WORKLOADS[name]
     inputs = workload.inputs("check", torch.float16)
-    with patch.object(autotune, "prepare", prepare):
+    with patch.object(tuning, "prepare", prepare):
         if name == "layer_norm":
             y = tuned(workload.fn, tmp_path, **options)(*(inputs := trainable(inputs)))
             gradients(y, inputs, [torch.randn_like(y)])

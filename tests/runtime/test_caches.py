@@ -9,14 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from fuser.cache import binaries
-from fuser.cache import disk as disk_cache
+from fuser.cache import binaries, disk
 from fuser.cache.binaries import clear_memory_cache
 from fuser.ir.launch import Binary, Source
-from fuser.options import resolve_options
 from fuser.profile import profile
 from fuser.targets.cuda import nvrtc
-from fuser.targets.cuda.simulated import SimTarget
+from tests.support import compile_cuda
 
 fork = multiprocessing.get_context("fork")  # a new interpreter would spend seconds importing torch
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -30,7 +28,7 @@ def obtain(folder, sources=None, **options):
     """As a new process would. Gives the binaries, and the counts of compiles and disk hits."""
     clear_memory_cache()
     with profile() as seen:
-        results = SimTarget(resolve_options({"cache_dir": folder, **options})).compile(sources or [kernel()])
+        results = compile_cuda(sources or [kernel()], cache_dir=folder, **options)
     assert all(isinstance(result, Binary) for result in results)
     return results, (seen.compiles, seen.disk_hits)
 
@@ -41,7 +39,7 @@ def test_memory_comes_before_disk_and_disk_before_nvrtc(tmp_path):
     [second], counts = obtain(tmp_path)
     assert counts == (0, 1) and vars(first) == vars(second)
     with profile() as seen:
-        assert SimTarget(resolve_options({"cache_dir": tmp_path})).compile([kernel()]) == [second]
+        assert compile_cuda([kernel()], cache_dir=tmp_path) == [second]
     assert (seen.compiles, seen.disk_hits) == (0, 0)
 
 
@@ -49,7 +47,7 @@ def test_whatever_changes_the_code_changes_the_key(tmp_path, monkeypatch):
     [plain], _ = obtain(tmp_path, arch="sm_90")
     for options in {"arch": "sm_80"}, {"fma": False}, {"opt_level": 0}, {"sources": [kernel(2)]}:
         [other], counts = obtain(tmp_path, **{"arch": "sm_90"} | options)
-        assert counts == (1, 0) and other.cubin != plain.cubin
+        assert counts == (1, 0) and other.code != plain.code
         assert ("fma." in other.ptx) == options.get("fma", True)
     major, minor = nvrtc.version()
     monkeypatch.setattr(nvrtc, "version", lambda: (major, minor + 1))
@@ -78,11 +76,10 @@ def test_kernels_compile_in_parallel(tmp_path, monkeypatch):
 
 def test_the_memory_cache_drops_the_least_recently_used(tmp_path, monkeypatch):
     monkeypatch.setattr(binaries, "MEMORY_CACHE_KERNELS", 2)
-    target = SimTarget(resolve_options({"cache_dir": tmp_path}))
     clear_memory_cache()
     with profile() as seen:
         for number in 1, 2, 1, 3, 1, 2:
-            target.compile([kernel(number)])
+            compile_cuda([kernel(number)], cache_dir=tmp_path)
     assert (seen.compiles, seen.disk_hits) == (3, 1)
 
 
@@ -123,7 +120,7 @@ def test_a_limit_of_zero_turns_the_cache_off(tmp_path):
 
 
 def test_the_disk_cache_stays_in_bounds_and_keeps_what_is_used(tmp_path):
-    cache = disk_cache.DiskCache(tmp_path, limit_bytes=20_000)
+    cache = disk.DiskCache(tmp_path, limit_bytes=20_000)
     binary, keys = Binary("k", "", "ptx", bytes(1000), 1, 0), [f"{number:064x}" for number in range(100)]
     (tmp_path / "notes.txt").write_text("the user's")
     abandoned = tmp_path / f"{keys[1]}.abc_1.partial"
@@ -132,7 +129,7 @@ def test_the_disk_cache_stays_in_bounds_and_keeps_what_is_used(tmp_path):
     for age, key in enumerate(keys, 1):
         cache.store(key, binary)
         os.utime(tmp_path / f"{key}.kernel", (age, age))
-        assert cache.load(keys[0], kernel()).cubin == binary.cubin
+        assert cache.load(keys[0], kernel()).code == binary.code
         assert sum(entry.size for entry in cache.entries()) <= 20_000
     assert cache.load(keys[-2], kernel()) and not cache.load(keys[1], kernel())
     assert (tmp_path / "notes.txt").exists() and not abandoned.exists()
@@ -152,7 +149,7 @@ def test_eight_processes_share_an_empty_cache_after_one_is_killed_in_mid_write(t
     def work():
         together.wait(60)
         results, counts = obtain(tmp_path, sources)
-        assert sum(counts) == 3 and all(result.cubin[:4] == b"\x7fELF" for result in results)
+        assert sum(counts) == 3 and all(result.code[:4] == b"\x7fELF" for result in results)
 
     def exit_codes(function, count):
         processes = [fork.Process(target=function, daemon=True) for _ in range(count)]

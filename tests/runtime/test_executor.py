@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import fuser
 from fuser import executor, sim
 from fuser.cache.binaries import clear_memory_cache
-from fuser.targets.cuda.simulated import SimTarget
+from fuser.targets.cuda.simulated import SimulatedLauncher
 from tests.support import DEVICE, assert_matches, check
 
 
@@ -53,8 +53,8 @@ def test_identical_layers_share_one_kernel():
 
 
 def test_a_repeated_signature_isnt_planned_again_but_a_new_alignment_is(monkeypatch):
-    planned, variants = [], executor.Executor.variants
-    monkeypatch.setattr(executor.Executor, "variants", lambda *args: planned.append(args) or variants(*args))
+    planned, plan = [], executor.Executor._plan
+    monkeypatch.setattr(executor.Executor, "_plan", lambda *args: planned.append(args) or plan(*args))
     compiled, data = torch.compile(lambda x: x * 2, backend="fuser"), torch.randn(1001, device=DEVICE)
     for x in (data[:1000], data[:1000], data[1:], data[1:], data[:1000]):
         assert_matches(compiled(x), x * 2)
@@ -62,13 +62,13 @@ def test_a_repeated_signature_isnt_planned_again_but_a_new_alignment_is(monkeypa
 
 
 def test_memory_stays_flat_over_ten_thousand_shapes(monkeypatch):
-    prepare, launches = SimTarget.prepare, []
+    prepare, launches = SimulatedLauncher.prepare, []
 
     def prepare_without_running(target, binary, spec):
         kept = prepare(target, binary, spec)
         return lambda *args: launches.__setitem__(slice(None), [kept])
 
-    monkeypatch.setattr(SimTarget, "prepare", prepare_without_running)
+    monkeypatch.setattr(SimulatedLauncher, "prepare", prepare_without_running)
     compiled = torch.compile(layer_norm, backend="fuser", dynamic=True, options={"target": "sim"})
 
     def run(rows):

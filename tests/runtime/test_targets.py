@@ -8,12 +8,10 @@ import torch
 
 from fuser.debug import trace
 from fuser.errors import CompileError, CudaError, ScheduleError
-from fuser.ir.launch import LaunchSpec, Pointer, Scalar, Source
-from fuser.options import resolve_options
+from fuser.ir.launch import ByValue, LaunchSpec, Pointer, Source
 from fuser.profile import profile
 from fuser.targets.cuda import driver, nvrtc
-from fuser.targets.cuda.launcher import CudaTarget
-from fuser.targets.cuda.simulated import SimTarget
+from tests.support import compile_cuda, cuda_target
 from tools.standin.testing import on_cuda, under_standin
 
 KIB = 1024
@@ -43,25 +41,19 @@ REVERSE = Source(
 )
 
 
-def target_for(device, **options):
-    options, device = resolve_options(options), torch.device(device)
-    return CudaTarget(device.index or 0, options) if device.type == "cuda" else SimTarget(options)
-
-
 def prepare(device, source, parameters, blocks=1, threads=32, shared=0, cluster=1, **options):
-    target = target_for(device, **options)
-    [binary] = target.compile([source])
+    [binary] = compile_cuda([source], device, **options)
     spec = LaunchSpec((blocks, 1, 1), (threads, 1, 1), shared, tuple(parameters), (cluster, 1, 1))
-    return target.prepare(binary, spec)
+    return cuda_target(device, **options).launcher.prepare(binary, spec)
 
 
 def prepare_axpy(device, n=100, **options):
-    parameters = Pointer(fresh=True), Scalar("f"), Pointer(), Scalar("i", n)
+    parameters = Pointer(fresh=True), ByValue("f"), Pointer(), ByValue("i", n)
     return prepare(device, AXPY, parameters, blocks=-(-n // 32), **options)
 
 
 def prepare_total(device, blocks=1):
-    return prepare(device, TOTAL, (Scalar("i", 3), Pointer(), Pointer(fresh=True, zeroed=True)), blocks)
+    return prepare(device, TOTAL, (ByValue("i", 3), Pointer(), Pointer(fresh=True, zeroed=True)), blocks)
 
 
 def check_axpy(launch, device, a=2.5):
@@ -87,7 +79,9 @@ def scalars_keep_their_types(device):
     )
     values = [True, 1e300, -5, -(2**40), float("-inf"), 2**32 - 1, -7]
     for constant in range(2):
-        scalars = [Scalar(code, values[i] if i % 2 == constant else None) for i, code in enumerate("?dhqfIb")]
+        scalars = [
+            ByValue(code, values[i] if i % 2 == constant else None) for i, code in enumerate("?dhqfIb")
+        ]
         out = torch.empty(7, dtype=torch.float64, device=device)
         prepare(device, source, [*scalars, Pointer(fresh=True)], threads=1)(*values[1 - constant :: 2], out)
         assert out.tolist() == values
@@ -117,7 +111,7 @@ def shared_memory_may_exceed_48_kib(device):
     # 48 KiB is over the line only with the static part. The small launch must not lower the others' limit.
     sizes = [60 * KIB // 4, 48 * KIB // 4, 256]
     launches = [
-        prepare(device, REVERSE, (Pointer(), Scalar("i", n)), threads=256, shared=4 * n) for n in sizes
+        prepare(device, REVERSE, (Pointer(), ByValue("i", n)), threads=256, shared=4 * n) for n in sizes
     ]
     for n, launch in zip(sizes, launches):
         x = torch.randn(n)
@@ -127,7 +121,7 @@ def shared_memory_may_exceed_48_kib(device):
 
 
 def clusters_reach_the_kernel(device):
-    if target_for(device).gpu.capability not in (90, 100):
+    if cuda_target(device).gpu.capability not in (90, 100):
         pytest.skip("clusters of 16 need an H100 or a B200")
     source = Source(
         "ranks",
@@ -150,10 +144,10 @@ def threads_share_one_launch(device):
 
 def a_bad_kernel_does_not_stop_the_others(device):
     sources = [Source("bad", "int main( {"), AXPY, Source("misnamed", AXPY.text), AXPY]
-    bad, good, misnamed, again = target_for(device).compile(sources)
+    bad, good, misnamed, again = compile_cuda(sources, device)
     assert isinstance(bad, CompileError) and "bad.cu(1): error" in str(bad)
     assert isinstance(misnamed, CompileError) and 'no extern "C"' in str(misnamed)
-    assert good is again and good.registers > 0 and good.spill_bytes == 0 and good.cubin[:4] == b"\x7fELF"
+    assert good is again and good.registers > 0 and good.spill_bytes == 0 and good.code[:4] == b"\x7fELF"
 
 
 def the_profiler_sees_a_launch_prepared_before_it(device):
@@ -187,30 +181,10 @@ def test_on_cuda(promise):
     globals()[promise]("cuda")
 
 
-@pytest.mark.parametrize(
-    ("change", "arch", "message"),
-    [
-        ({"grid": (1, 65536, 1)}, "sm_90", "its grid"),
-        ({"block": (1, 1, 65)}, "sm_90", "its block"),
-        ({"block": (64, 32, 1)}, "sm_90", "more than 1024 threads"),
-        ({"shared_bytes": 100 * KIB}, "sm_89", "a block has 101376"),
-        ({"parameters": (Pointer(),) * 5000}, "sm_90", "parameters"),
-        ({"cluster": (2, 1, 1)}, "sm_80", "need sm_90"),
-        ({"cluster": (32, 1, 1)}, "sm_90", "1 to 16 blocks"),
-        ({"cluster": (3, 1, 1)}, "sm_90", "doesn't divide"),
-    ],
-)
-def test_limits_are_checked_before_a_launch(change, arch, message):
-    target = target_for("cpu", arch=arch)
-    spec = {"grid": (32, 1, 1), "block": (32, 1, 1), "shared_bytes": 0, "parameters": ()} | change
-    with pytest.raises(ScheduleError, match=f"axpy can't be launched on {arch}: .*{message}"):
-        target.prepare(*target.compile([AXPY]), LaunchSpec(**spec))
-
-
 def test_the_simulator_knows_which_memory_is_fresh():
     from fuser.sim import UninitializedRead
 
-    launch = prepare("cpu", TOTAL, (Scalar("i", 1), Pointer(fresh=True), Pointer()))
+    launch = prepare("cpu", TOTAL, (ByValue("i", 1), Pointer(fresh=True), Pointer()))
     with pytest.raises(UninitializedRead, match="atomicAdd"):
         launch(torch.ones(32, dtype=torch.int32), torch.ones(1, dtype=torch.int32))
 
@@ -269,7 +243,7 @@ def test_a_cuda_graph_captures_loading_zeroing_and_launching():
     )
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        prepare("cuda", source, (Scalar("i"), Pointer(), Pointer(zeroed=True)))(2, x, sum)
+        prepare("cuda", source, (ByValue("i"), Pointer(), Pointer(zeroed=True)))(2, x, sum)
     check_axpy(prepare_axpy("cuda"), "cuda")  # overwrites the buffer of arguments
     for _ in range(2):
         values = torch.randint(100, (32,))
@@ -351,7 +325,7 @@ def test_other_gpus_and_drivers(capability, driver_version, message):
     try:
         if message:
             with pytest.raises(CudaError, match=message):
-                target_for("cuda:1")
+                cuda_target("cuda:1")
         else:
             check_axpy(prepare_axpy("cuda:1"), "cuda:1")
             assert modules[-1].is_cubin == (capability in nvrtc.capabilities())

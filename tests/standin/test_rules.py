@@ -45,7 +45,7 @@ def load(name="mark", source=SOURCE):
     """A function on the first device, and memory for it."""
     x = torch.zeros(128, device="cuda:0")
     ok(cu.cuCtxSetCurrent(ok(cu.cuDevicePrimaryCtxRetain(0))))
-    return ok(cu.cuModuleGetFunction(ok(cu.cuModuleLoadData(compiled(90, source).cubin)), name.encode())), x
+    return ok(cu.cuModuleGetFunction(ok(cu.cuModuleLoadData(compiled(90, source).code)), name.encode())), x
 
 
 def launch(function, x, grid=(1, 1, 1), block=(1, 1, 1), shared=0, stream=0):
@@ -80,7 +80,7 @@ def test_a_lawful_launch_runs():
 @under_standin
 def test_a_thread_needs_a_context():
     function, x = load()
-    cubin, rule = compiled().cubin, ("INVALID_CONTEXT", "no current context")
+    cubin, rule = compiled().code, ("INVALID_CONTEXT", "no current context")
     on_new_thread(lambda: refused(launch(function, x), *rule))
     on_new_thread(lambda: refused(cu.cuModuleLoadData(cubin), *rule))
     on_new_thread(lambda: refused(cu.cuMemsetD8Async(x.data_ptr(), 0, 4, 0), *rule))
@@ -120,14 +120,14 @@ def test_an_image_must_suit_the_device_and_the_driver():
 
     load()
     rule = "doesn't suit"
-    refused(cu.cuModuleLoadData(compiled(80).cubin), "NO_BINARY_FOR_GPU", rule)
+    refused(cu.cuModuleLoadData(compiled(80).code), "NO_BINARY_FOR_GPU", rule)
     refused(cu.cuModuleLoadData(compiled(100).ptx.encode() + b"\0"), "NO_BINARY_FOR_GPU", rule)
     refused(cu.cuModuleLoadData(b"nonsense\0"), "INVALID_IMAGE", rule)
     module = ok(cu.cuModuleLoadData(compiled(80).ptx.encode() + b"\0"))
     refused(cu.cuModuleGetFunction(module, b"absent"), "NOT_FOUND", "no such kernel")
     version, settings.driver_version = settings.driver_version, 11080
     try:
-        refused(cu.cuModuleLoadData(compiled().cubin), "INVALID_IMAGE", rule)
+        refused(cu.cuModuleLoadData(compiled().code), "INVALID_IMAGE", rule)
         refused(cu.cuModuleLoadData(compiled().ptx.encode() + b"\0"), "UNSUPPORTED_PTX_VERSION", rule)
     finally:
         settings.driver_version = version
@@ -189,7 +189,7 @@ def test_a_capture_forbids_waiting_and_unsafe_calls(offence):
     from tools.standin.library import library
 
     function, x = load()
-    cubin, stream, context = compiled().cubin, torch.cuda.Stream().cuda_stream, ok(cu.cuCtxGetCurrent())
+    cubin, stream, context = compiled().code, torch.cuda.Stream().cuda_stream, ok(cu.cuCtxGetCurrent())
     commit = {
         "stream wait": lambda: cu.cuStreamSynchronize(stream),
         "device wait": lambda: (cu.CUresult(library.cudaDeviceSynchronize()),),

@@ -20,11 +20,13 @@ from torch import Tensor
 from torch._inductor.codecache import PyCodeCache
 
 import fuser
+from fuser.cache.binaries import obtain_binaries
 from fuser.gpu import GPUS, Gpu
 from fuser.ir.launch import LaunchSpec, Pointer, Source
 from fuser.options import resolve_options
+from fuser.targets import target_for
 from fuser.targets.cuda import driver
-from fuser.targets.cuda.launcher import DEFAULT_SHARED_BYTES, CudaTarget
+from fuser.targets.cuda.launcher import DEFAULT_SHARED_BYTES
 from fuser.targets.timing import median_seconds
 from tools.checks.features import FEATURES
 from tools.checks.judging import LIMITS, Failed, Skipped, attempt, relative_error, require, require_close
@@ -179,9 +181,9 @@ class Case:
         return {"tally": tally}
 
     def plant_race(self) -> Record:
-        target = CudaTarget(0, resolve_options())
-        [binary] = target.compile([Source("planted_0123abcd", PLANTED_RACE)])
-        launch = target.prepare(binary, LaunchSpec((1, 1, 1), (64, 1, 1), 0, (Pointer(),)))
+        target = target_for(torch.device("cuda", 0), resolve_options())
+        [binary] = obtain_binaries([Source("planted_0123abcd", PLANTED_RACE)], target.compiler)
+        launch = target.launcher.prepare(binary, LaunchSpec((1, 1, 1), (64, 1, 1), 0, (Pointer(),)))
         launch(torch.empty(64, dtype=torch.int32, device="cuda"))
         return {}
 

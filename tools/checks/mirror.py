@@ -13,12 +13,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from fuser.ir.index import as_expr
 from fuser.ir.launch import Binary, Launch, LaunchSpec, Source
-from fuser.runtime.launch import call_parameters
 from fuser.sim.values import POISON
-from fuser.targets.cuda import driver, nvrtc
-from fuser.targets.cuda import launcher as cuda_target
-from fuser.targets.cuda.simulated import SimTarget
+from fuser.targets.cuda import driver, launcher, nvrtc
+from fuser.targets.cuda.simulated import SimulatedLauncher
 from tools.checks.judging import LIMITS, require
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -36,9 +35,9 @@ class Agreement:
 @contextmanager
 def mirrored() -> Iterator[Agreement]:
     """For kernels that are prepared meanwhile. One that the simulator faults never reaches the GPU."""
-    prepare, agreement = SimTarget.prepare, Agreement()
+    prepare, agreement = SimulatedLauncher.prepare, Agreement()
 
-    def prepare_both(target: SimTarget, binary: Binary, spec: LaunchSpec) -> Launch:
+    def prepare_both(target: SimulatedLauncher, binary: Binary, spec: LaunchSpec) -> Launch:
         simulate = prepare(target, binary, spec)
         on_gpu = cache(partial(_prepare_on_gpu, target, binary, spec))
 
@@ -51,25 +50,25 @@ def mirrored() -> Iterator[Agreement]:
 
         return launch
 
-    with mock.patch.object(SimTarget, "prepare", prepare_both):
+    with mock.patch.object(SimulatedLauncher, "prepare", prepare_both):
         yield agreement
 
 
-def _prepare_on_gpu(simulated: SimTarget, binary: Binary, spec: LaunchSpec) -> Any:
+def _prepare_on_gpu(simulated: SimulatedLauncher, binary: Binary, spec: LaunchSpec) -> Any:
     """None if this GPU can't run it. Profiles don't see the launch, since tests count those."""
-    target, wanted = cuda_target.CudaTarget(0, simulated.options), simulated.gpu.capability
+    target, wanted = launcher.DriverLauncher(0, simulated.options), simulated.gpu.capability
     capability, is_specific = target.gpu.capability, re.search(r"\.target sm_\d+a", binary.ptx)
     if wanted > capability or (is_specific and wanted != capability):
         return None
-    if spec.shared_bytes > target.gpu.shared_bytes:
+    if as_expr(spec.shared_bytes).low > target.gpu.shared_bytes:
         return None
     if wanted != capability and nvrtc.version() <= driver.version():
-        binary = replace(binary, cubin=b"")  # the driver finishes an older GPU's PTX
+        binary = replace(binary, code=b"")  # the driver finishes an older GPU's PTX
     elif wanted != capability:  # unless that is too new for it
         binary = nvrtc.compile_source(
             Source(binary.name, binary.source), nvrtc.flags(capability, target.options)
         )
-    with mock.patch.object(cuda_target, "watched", lambda run, *rest: run):
+    with mock.patch.object(launcher, "watched", lambda run, *rest: run):
         return target.prepare(binary, spec)
 
 
@@ -92,7 +91,7 @@ def _compare(
     dtypes = [x.dtype for x in simulated if isinstance(x, Tensor)]
     limit = max(LIMITS.get(d, 0) for d in (*dtypes, torch.half if "tf32" in binary.ptx else torch.float32))
     agreement.launches += 1
-    for number, (parameter, ours, theirs) in enumerate(zip(call_parameters(spec), simulated, real)):
+    for number, (parameter, ours, theirs) in enumerate(zip(spec.call_parameters, simulated, real)):
         if not isinstance(ours, Tensor):
             continue
         ours, theirs, size = ours.detach(), theirs.cpu(), ours.element_size()

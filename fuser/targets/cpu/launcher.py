@@ -5,19 +5,17 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 
-from fuser.cache.binaries import obtain_binaries
-from fuser.debug import trace
-from fuser.ir.launch import Binary, Launch, LaunchSpec, Scalar, Source
+from fuser.ir.launch import Binary, ByValue, Launch, LaunchSpec
 from fuser.options import Options
-from fuser.runtime.launch import watched, zeroed_positions
-from fuser.runtime.llvm import Llvm, entry_of
+from fuser.runtime.launch import watched
+from fuser.runtime.llvm import entry_of
 from fuser.runtime.packing import packer
 from fuser.targets.cpu.description import CACHE_LINE, Cpu
 from fuser.targets.cpu.openmp import pool
@@ -45,12 +43,12 @@ _ERRORS = {
 class CpuLaunchSpec(LaunchSpec):
     """The grid counts tasks, the block lanes, and `shared_bytes` each thread's workspace.
 
-    `large_outputs` are the positions and the bytes of those that are worth huge pages.
+    `large_outputs` are the positions of those that are worth huge pages.
     """
 
     is_threaded: bool = False
     streams: bool = False
-    large_outputs: tuple[tuple[int, int], ...] = ()
+    large_outputs: tuple[int, ...] = ()
 
 
 def _ask_for_huge_pages(address: int, nbytes: int) -> None:
@@ -64,18 +62,19 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-class CpuTarget:
+class CpuLauncher:
+    device = torch.device("cpu")
+
     def __init__(self, cpu: Cpu, options: Options) -> None:
         self.cpu, self.options = cpu, options
 
-    def compile(self, sources: Sequence[Source]) -> list[Binary | Exception]:
-        trace.follow_environment()
-        return obtain_binaries(sources, Llvm(self.cpu, self.options), self.options)
+    def machine(self) -> Hashable:
+        return self.cpu.name, torch.get_num_threads()
 
     def prepare(self, binary: Binary, spec: LaunchSpec) -> Launch:
         assert isinstance(spec, CpuLaunchSpec)
-        entry, is_threaded, zeroed = entry_of(binary), spec.is_threaded, zeroed_positions(spec)
-        header = {
+        entry, is_threaded, zeroed = entry_of(binary), spec.is_threaded, spec.zeroed_positions
+        header: dict[str, Any] = {
             "threads": None,  # each call brings it
             "parallel": pool.parallel,
             "thread_number": pool.thread_number,
@@ -84,14 +83,14 @@ class CpuTarget:
             "tasks_along_x": spec.grid[0],
             "streaming_bits": CACHE_LINE - 1 if spec.streams else -1,
         }
-        pack = packer([*(Scalar("q", header[name]) for name in HEADER), *spec.parameters])
+        pack = packer([*(ByValue("q", header[name]) for name in HEADER), *spec.parameters], spec.sizes)
         large_outputs = spec.large_outputs if hasattr(mmap, "MADV_HUGEPAGE") else ()
 
         def run(args: Sequence[Any]) -> None:
             for position in zeroed:
                 args[position].zero_()
-            for position, nbytes in large_outputs:
-                _ask_for_huge_pages(args[position].data_ptr(), nbytes)
+            for position in large_outputs:
+                _ask_for_huge_pages(args[position].data_ptr(), args[position].nbytes)
             # Always the whole pool, as in torch: OpenMP would end the threads that a smaller team leaves out.
             threads = torch.get_num_threads() if is_threaded and pool.is_usable else 1
             if status := entry(pack(threads, *args)):

@@ -121,7 +121,7 @@ class Device:
             call("cuCtxPopCurrent")
 
     def load(self, binary: Binary) -> Function:
-        image = binary.cubin or binary.ptx.encode() + b"\0"
+        image = binary.code or binary.ptx.encode() + b"\0"
         key = binary.name, hashlib.sha256(image).digest()
         with self._loading:
             if key not in self._functions:

@@ -6,74 +6,71 @@ import ctypes
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from fuser.cache.binaries import compile_sources
+import torch
+
 from fuser.capture.torch_compat.tensors import stream_finder
 from fuser.debug.trace import scope
 from fuser.errors import CudaError, ScheduleError
 from fuser.gpu import KIB
-from fuser.ir.launch import Binary, Launch, LaunchSpec, MappedTensor, Source
+from fuser.ir.index import as_expr, product
+from fuser.ir.launch import Binary, Launch, LaunchSpec, MappedTensor
 from fuser.options import Options
-from fuser.runtime.launch import (
-    MAX_PARAMETERS,
-    PORTABLE_CLUSTER,
-    all_arguments,
-    check_limits,
-    watched,
-    zeroed_positions,
-)
+from fuser.runtime.expressions import evaluator
+from fuser.runtime.launch import watched
 from fuser.runtime.packing import SLOT_BYTES, packer
 from fuser.targets.cuda import driver, nvrtc
+from fuser.targets.cuda.limits import MAX_PARAMETERS
 from fuser.targets.cuda.tensor_maps import tensor_map
 
+PORTABLE_CLUSTER = 8
 DEFAULT_SHARED_BYTES = 48 * KIB  # static and dynamic together; a kernel must opt in to more
 # torch's default stream. Its other name, 0, means a per-thread stream under a setting of the bindings.
 STREAM_LEGACY = 1
 
 
-class CudaTarget:
+class DriverLauncher:
     def __init__(self, device_index: int, options: Options) -> None:
-        self.index = device_index
-        self.options = options
-        self.device = driver.device(device_index)
-        self.gpu = self.device.gpu
+        self.device, self.options = torch.device("cuda", device_index), options
+        self._driver = driver.device(device_index)
+        self.gpu = self._driver.gpu
         _check_versions(self.gpu.capability)
 
-    def compile(self, sources: Sequence[Source]) -> list[Binary | Exception]:
-        return compile_sources(sources, self.gpu.capability, self.options)
+    def machine(self) -> Hashable:
+        return self._driver.name
 
     def prepare(self, binary: Binary, spec: LaunchSpec) -> Launch:
-        check_limits(binary.name, spec, self.gpu)
-        with scope("load", kernel=binary.name, device=self.index):
-            function = self.device.load(binary)
+        with scope("load", kernel=binary.name, device=self.device.index):
+            function = self._driver.load(binary)
             self._configure(binary.name, function, spec)
         return watched(self._runner(binary.name, function, spec), binary.name, spec, self.options)
 
     def _configure(self, name: str, function: driver.Function, spec: LaunchSpec) -> None:
         room = self.gpu.shared_bytes - function.static_shared_bytes
-        if math.prod(spec.block) > function.max_threads or spec.shared_bytes > room:
+        shared_bytes = as_expr(spec.shared_bytes)
+        if product(spec.block).low > function.max_threads or shared_bytes.low > room:
             raise ScheduleError(
                 f"{name} can't be launched with block {spec.block} and {spec.shared_bytes} shared bytes: "
                 f"as compiled, it allows {function.max_threads} threads and {room} bytes"
             )
-        if function.static_shared_bytes + spec.shared_bytes > DEFAULT_SHARED_BYTES:
-            with self.device.current():
+        if function.static_shared_bytes + shared_bytes.high > DEFAULT_SHARED_BYTES:
+            with self._driver.current():
                 # All there is, not what this launch needs, because other launches share the function.
                 function.set("MAX_DYNAMIC_SHARED_SIZE_BYTES", room)
         if math.prod(spec.cluster) > PORTABLE_CLUSTER:
-            with self.device.current():
+            with self._driver.current():
                 function.set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
 
     def _runner(
         self, name: str, function: driver.Function, spec: LaunchSpec
     ) -> Callable[[Sequence[Any]], None]:
-        index, device, context = self.index, self.device, int(self.device.context)
+        index, device, context = self.device.index, self._driver, int(self._driver.context)
         current_context, current_stream = driver.api().cuCtxGetCurrent, stream_finder()
-        zeroed, empty = zeroed_positions(spec), 0 in spec.grid
+        zeroed, empty = spec.zeroed_positions, spec.is_empty
         maps = any(isinstance(item, MappedTensor) for item in spec.parameters)
-        pack, filled = packer(spec.parameters), slice(SLOT_BYTES * len(spec.parameters))
+        pack, filled = packer(spec.parameters, spec.sizes), slice(SLOT_BYTES * len(spec.parameters))
         launch_kernel = _launcher(function, spec)
 
         def run(args: Sequence[Any]) -> None:
@@ -92,7 +89,7 @@ class CudaTarget:
                 slots[filled] = pack(*args)
                 if maps:  # the descriptors must live until the launch has copied them
                     table, _descriptors = _with_tensor_maps(spec, args)
-                [status] = launch_kernel(stream, table, 0)
+                [status] = launch_kernel(args, stream, table)
                 if status:
                     raise driver.failure(f"Launching {name}", status)
 
@@ -132,20 +129,22 @@ def _with_tensor_maps(spec: LaunchSpec, args: Sequence[Any]) -> tuple[int, list[
     """A table of arguments in which mapped tensors are descriptors, and what owns the memory of both."""
     count = len(spec.parameters)
     owners: list[Any] = [table := (ctypes.c_void_p * count)(*_thread.table[:count])]
-    for position, (item, tensor) in enumerate(zip(spec.parameters, all_arguments(spec, args))):
-        if isinstance(item, MappedTensor):
-            owners.append(tensor_map(item, tensor.data_ptr() + item.offset))
+    for position, item in enumerate(spec.parameters):
+        if isinstance(item, MappedTensor):  # tensors come first, so its argument has this position too
+            owners.append(
+                tensor_map(spec.descriptor(item, args) if spec.sizes else item, args[position].data_ptr())
+            )
             table[position] = ctypes.addressof(owners[-1])
     return ctypes.addressof(table), owners
 
 
-def _launcher(function: driver.Function, spec: LaunchSpec) -> Callable[[int, int, int], Any]:
-    """The driver's launch, lacking only the stream, the table of arguments and `extra`."""
-    api = driver.api()
+def _launcher(function: driver.Function, spec: LaunchSpec) -> Callable[[Sequence[Any], int, int], Any]:
+    """The driver's launch, as a function of a call's arguments, the stream, and the table of arguments."""
+    api, first_size = driver.api(), len(spec.call_parameters)
+    geometry = evaluator(spec.sizes, (*spec.grid, *spec.block, spec.shared_bytes))
     if spec.cluster == (1, 1, 1) and not spec.overlaps:
-        return functools.partial(
-            api.cuLaunchKernel, function.handle, *spec.grid, *spec.block, spec.shared_bytes
-        )
+        launch = functools.partial(api.cuLaunchKernel, function.handle)
+        return lambda args, stream, table: launch(*geometry(*args[first_size:]), stream, table, 0)
 
     cluster, overlap = api.CUlaunchAttribute(), api.CUlaunchAttribute()
     cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -156,15 +155,14 @@ def _launcher(function: driver.Function, spec: LaunchSpec) -> Callable[[int, int
     attributes = [cluster] * (spec.cluster != (1, 1, 1)) + [overlap] * spec.overlaps
 
     @functools.lru_cache(maxsize=8)
-    def configuration(stream: int) -> Any:
+    def configuration(stream: int, numbers: tuple[int, ...]) -> Any:
         config = api.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = spec.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = spec.block
-        config.sharedMemBytes = spec.shared_bytes
+        config.gridDimX, config.gridDimY, config.gridDimZ = numbers[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = numbers[3:]
         config.hStream = stream
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
-    return lambda stream, table, extra: api.cuLaunchKernelEx(
-        configuration(stream), function.handle, table, extra
+    return lambda args, stream, table: api.cuLaunchKernelEx(
+        configuration(stream, geometry(*args[first_size:])), function.handle, table, 0
     )

@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
+from fuser.debug.dump import dump
 from fuser.errors import CompileError, CudaError
 from fuser.ir.launch import Binary, Source
 from fuser.options import Options
+from fuser.targets.cuda.sass import disassemble
 
 CU12_REMEDY = 'install fuser with its cu12 extra (pip install ".[cu12]") beside a CUDA 12 build of torch'
 _FORBIDS_CONTRACTION = re.compile(r"^#pragma STDC FP_CONTRACT OFF$", re.MULTILINE)
@@ -123,3 +125,40 @@ def _fetch(program: Any, product: str) -> bytes:
 
 def _fetch_text(program: Any, product: str) -> str:
     return _fetch(program, product).rstrip(b"\0").decode(errors="replace")
+
+
+class Nvrtc:
+    """The `Compiler` for one architecture. Without a usable NVRTC, making it raises CudaError."""
+
+    name, suffix = "nvrtc", ".cu"
+
+    def __init__(self, capability: int, options: Options) -> None:
+        self.flags, self.options = flags(capability, options), options
+        self.settings: tuple = (self.flags, version())
+
+    def compile(self, source: Source) -> Binary:
+        # wgmma exists on Hopper alone, and has an architecture of its own.
+        chosen = (
+            [flag.replace("sm_90", "sm_90a") for flag in self.flags]
+            if "wgmma." in source.text
+            else self.flags
+        )
+        return compile_source(source, chosen)
+
+    def dump(self, source: Source, result: Binary | Exception) -> None:
+        if isinstance(result, Exception):
+            dump(self.options, "cuda", f"{source.name}, which didn't compile", lambda: source.text)
+            return
+        title = f"{result.name}, {result.registers} registers, {result.spill_bytes} bytes spilled"
+        dump(self.options, "cuda", title, lambda: result.source)
+        dump(self.options, "ptx", title, lambda: result.ptx)
+        dump(self.options, "sass", title, lambda: _sass(result))
+
+
+def _sass(binary: Binary) -> str:
+    if not binary.code:
+        return "// None: this GPU is newer than NVRTC, so the driver compiles the PTX."
+    try:
+        return disassemble(binary.code)
+    except CudaError as error:
+        return f"// {error}"

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from fuser import sim
-from fuser.cache.binaries import compile_sources
-from fuser.ir.launch import Binary, Launch, LaunchSpec, MappedTensor, Pointer, Source
+from fuser.ir.launch import Binary, Launch, LaunchSpec, MappedTensor, Pointer
 from fuser.options import Options
-from fuser.runtime.launch import all_arguments, check_limits, watched, zeroed_positions
+from fuser.runtime.launch import watched
 from fuser.sim.tensor_maps import TensorMap
 
 
@@ -38,17 +37,16 @@ def _realigning(run: Callable[[Sequence[Any]], Any]) -> Callable[[Sequence[Any]]
     return run_on_copies
 
 
-class SimTarget:
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.gpu = options.gpu
+class SimulatedLauncher:
+    device = torch.device("cpu")
 
-    def compile(self, sources: Sequence[Source]) -> list[Binary | Exception]:
-        return compile_sources(sources, self.gpu.capability, self.options)
+    def __init__(self, options: Options) -> None:
+        self.options, self.gpu = options, options.gpu
+
+    def machine(self) -> None:
+        return None
 
     def prepare(self, binary: Binary, spec: LaunchSpec) -> Launch:
-        check_limits(binary.name, spec, self.gpu)
-        zeroed = zeroed_positions(spec)
         fresh = [
             position
             for position, item in enumerate(spec.parameters)
@@ -58,22 +56,23 @@ class SimTarget:
         cluster: dict[str, Any] = {} if spec.cluster == (1, 1, 1) else {"cluster": spec.cluster}
 
         def run(args: Sequence[Any]) -> Any:
-            values = all_arguments(spec, args)
-            for position in zeroed:
+            geometry, values = spec.bound_to(args)
+            for position in spec.zeroed_positions:
                 args[position].zero_()
-            if 0 in spec.grid:
+            if spec.is_empty:
                 return None
             mapped = [values[position] for position in maps]
-            for position, item in maps.items():
+            for position, symbolic in maps.items():
+                item: Any = spec.descriptor(symbolic, args)
                 address = values[position].data_ptr() + item.offset
                 values[position] = bytes(TensorMap(address, 2, item.sizes, item.strides, item.box, 128))
             return sim.launch(
                 binary.ptx,
                 binary.name,
-                spec.grid,
-                spec.block,
+                geometry.grid,
+                geometry.block,
                 values,
-                spec.shared_bytes,
+                geometry.shared_bytes,
                 unwritten=[values[position] for position in fresh],
                 source=binary.source,
                 buffers=mapped,

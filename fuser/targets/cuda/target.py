@@ -1,101 +1,93 @@
-"""The part of compiling that depends on the kind of device: scheduling, printing, and the launch's shape."""
+"""The target for NVIDIA GPUs, real or simulated."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterable
 
 import torch
 
-from fuser.debug.dump import dump
-from fuser.debug.trace import scope
-from fuser.ir.index import Variable
-from fuser.ir.launch import GpuTarget, LaunchSpec, MappedTensor, Pointer, Scalar, Source, Target
-from fuser.ir.summary import Summary
-from fuser.lower.kernel_ir import Buffer, HostValue, Kernel
-from fuser.lower.listing import listing
-from fuser.lower.parameters import divider
-from fuser.lower.passes import lower
-from fuser.lower.verify import verify_limits
+from fuser.gpu import WARP
+from fuser.ir.launch import LaunchSpec, Source
+from fuser.ir.probe import Probe
+from fuser.ir.summary import ProductSummary, Summary
+from fuser.lower.kernel_ir import Kernel
+from fuser.lower.parameters import collect_parameters
+from fuser.lower.passes import Pass, lower
+from fuser.lower.verify import verify
 from fuser.options import Options
 from fuser.schedule.problem import Heuristic, Problem
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import BLOCKS, CLUSTER, THREADS
-from fuser.targets.cuda import schedulers as cuda
+from fuser.targets.cuda import schedulers
+from fuser.targets.cuda.launcher import DriverLauncher
+from fuser.targets.cuda.limits import check_limits
+from fuser.targets.cuda.nvrtc import Nvrtc
+from fuser.targets.cuda.passes.barriers import insert_barriers
+from fuser.targets.cuda.passes.interior import split_interior
+from fuser.targets.cuda.passes.pipelining import pipeline
+from fuser.targets.cuda.passes.vectorize import vectorize
+from fuser.targets.cuda.passes.workspace import plan_workspace
 from fuser.targets.cuda.printer.kernel import print_cuda
+from fuser.targets.cuda.schedulers.matmul.policy import is_worth_generating
+from fuser.targets.cuda.schedulers.neighbours import neighbours
+from fuser.targets.cuda.simulated import SimulatedLauncher
+from fuser.targets.target import Compiler, Target, parameters
 
-_FORMATS = {
-    **{torch.bool: "?", torch.uint8: "B", torch.int8: "b", torch.int16: "h"},
-    **{torch.int32: "i", torch.int64: "q", torch.float32: "f", torch.float64: "d"},
-}
-
-
-@dataclass(frozen=True)
-class Generated:
-    kernel: Kernel
-    source: Source
-
-
-class Generator(Protocol):
-    @property
-    def target(self) -> Target: ...
-
-    def refusal(self, summary: Summary) -> str | None: ...
-
-    def choose(self, problem: Problem) -> Heuristic: ...
-
-    def generate(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[Generated]: ...
-
-    def launch_spec(self, kernel: Kernel, sizes: Mapping[Variable, int]) -> LaunchSpec: ...
+PASSES: tuple[Pass, ...] = (
+    pipeline,  # while one statement still fills each buffer
+    split_interior,  # while vectors are still loops
+    vectorize,  # early, since the widest access decides a buffer's alignment
+    plan_workspace,
+    insert_barriers,  # after the workspace, since reused space needs barriers too
+    collect_parameters,
+    verify,
+)
 
 
-class CudaGenerator:
-    def __init__(self, target: GpuTarget, options: Options) -> None:
-        self.target, self.options = target, options
-        self._overlaps = options.overlap_launches and target.gpu.capability >= 90
+class CudaTarget(Target):
+    """For CPU tensors it describes the GPU of the option `arch`, and launches in the simulator."""
+
+    headings = ("grid", "block", "shared", "registers", "spills")
+
+    def __init__(self, device: torch.device, options: Options) -> None:
+        launcher = (
+            DriverLauncher(device.index, options) if device.type == "cuda" else SimulatedLauncher(options)
+        )
+        self.options, self.launcher, self.gpu = options, launcher, launcher.gpu
+        self.arch, self.portable_options = self.gpu.arch, {"target": "sim", "arch": self.gpu}
+        self._overlaps = options.overlap_launches and self.gpu.capability >= 90
 
     def refusal(self, summary: Summary) -> str | None:
-        return cuda.refusal(summary, self.target.gpu)
+        return schedulers.refusal(summary, self.gpu)
+
+    def takes_product(self, product: ProductSummary) -> bool:
+        return is_worth_generating(product, self.gpu, self.options.matmul)
 
     def choose(self, problem: Problem) -> Heuristic:
-        return cuda.choose(problem, self.target.gpu)
+        return schedulers.choose(problem, self.gpu)
 
-    def generate(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[Generated]:
-        with scope("lower", kernel=label):
-            kernels = lower(schedule, label, index_dtype)
-        dump(self.options, "kernel_ir", label, lambda: "\n".join(map(listing, kernels)))
-        settings = (self.target.gpu, self.options.static_shared, self._overlaps, self.options.fma)
-        with scope("print", kernel=label):
-            return [Generated(kernel, Source(*print_cuda(kernel, *settings))) for kernel in kernels]
+    def neighbours(self, chosen: Heuristic) -> Iterable[Heuristic]:
+        return neighbours(chosen)
 
-    def launch_spec(self, kernel: Kernel, sizes: Mapping[Variable, int]) -> LaunchSpec:
-        verify_limits(kernel, sizes, self.target.gpu)
-        x, y, z, cluster, *block = (kernel.launched(d).evaluate(sizes) for d in (*BLOCKS, CLUSTER, *THREADS))
-        shared_bytes = 0 if self.options.static_shared else kernel.shared_bytes.evaluate(sizes)
-        grid = (x * cluster, y, z) if all(block) else (0, 0, 0)
-        threads = (max(block[0], 1), max(block[1], 1), max(block[2], 1))
+    def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[Kernel]:
+        return lower(schedule, label, index_dtype, PASSES, WARP)
+
+    def print(self, kernel: Kernel) -> Source:
+        options = self.options
+        return Source(*print_cuda(kernel, self.gpu, options.static_shared, self._overlaps, options.fma))
+
+    def compiler(self) -> Compiler:
+        return Nvrtc(self.gpu.capability, self.options)
+
+    def launch_spec(self, kernel: Kernel, probe: Probe) -> LaunchSpec:
+        check_limits(kernel, probe, self.gpu)
+        x, y, z, cluster, *block = (kernel.launched(name) for name in (*BLOCKS, CLUSTER, *THREADS))
+        is_empty = not all(probe(extent) > 0 for extent in (x, y, z, *block))
         return LaunchSpec(
-            grid, threads, shared_bytes, parameters(kernel, sizes), (cluster, 1, 1), self._overlaps
+            (0, 0, 0) if is_empty else tuple(map(probe.expression, (x * cluster, y, z))),
+            (1, 1, 1) if is_empty else tuple(map(probe.expression, block)),
+            0 if self.options.static_shared else probe.expression(kernel.shared_bytes),
+            parameters(kernel, probe),
+            (cluster.constant, 1, 1),
+            self._overlaps,
         )
-
-
-def parameters(kernel: Kernel, sizes: Mapping[Variable, int]) -> tuple[Pointer | Scalar, ...]:
-    def of_buffer(buffer: Buffer) -> Pointer | Scalar:
-        if tiled := buffer.tensor_map:
-            offset, *strides = (
-                e.evaluate(sizes) * buffer.dtype.itemsize for e in (tiled.offset, *tiled.strides)
-            )
-            extents = tuple(extent.evaluate(sizes) for extent in tiled.sizes)
-            return MappedTensor(offset=offset, sizes=extents, strides=tuple(strides), box=tiled.box)
-        if buffer.memory == "parameter":
-            return Scalar(_FORMATS[buffer.dtype])
-        return Pointer(buffer.argument.fresh if buffer.argument else buffer in kernel.scratch, buffer.zeroed)
-
-    def of_size(value: HostValue) -> Scalar:
-        number = value.size.evaluate(sizes)
-        if value.role != "value":
-            number = divider(number, kernel.index_dtype)[value.role == "shift"]
-        return Scalar(_FORMATS[kernel.index_dtype], number)
-
-    return (*map(of_buffer, kernel.buffers), *map(of_size, kernel.scalars.values()))

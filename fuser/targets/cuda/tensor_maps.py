@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from fuser.ir.launch import MappedTensor
 from fuser.targets.cuda import driver
@@ -22,12 +22,13 @@ def _encode() -> Any:
     return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
 
 
-def _array(kind: Any, values: Sequence[int]) -> Any:
+def _array(kind: Any, values: Sequence[Any]) -> Any:
     return (kind * len(values))(*values)
 
 
 @functools.lru_cache(maxsize=1024)  # torch's allocator hands out the same addresses again and again
 def tensor_map(item: MappedTensor, address: int) -> ctypes.Array:
+    """For an item whose numbers are plain, and its tensor's address."""
     api, room = driver.api(), ctypes.create_string_buffer(2 * DESCRIPTOR_BYTES)
     descriptor = (ctypes.c_char * DESCRIPTOR_BYTES).from_buffer(
         room, -ctypes.addressof(room) % DESCRIPTOR_BYTES
@@ -36,7 +37,7 @@ def tensor_map(item: MappedTensor, address: int) -> ctypes.Array:
         descriptor,
         int(api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
         len(item.sizes),
-        ctypes.c_void_p(address),
+        ctypes.c_void_p(address + cast(int, item.offset)),
         _array(ctypes.c_uint64, item.sizes),
         _array(ctypes.c_uint64, item.strides),
         _array(ctypes.c_uint32, item.box),

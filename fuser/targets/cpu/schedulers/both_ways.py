@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fuser.ir.index import Variable
-from fuser.schedule.problem import Problem, Traits
+from fuser.schedule.problem import Problem, Traits, divide_up
 from fuser.schedule.rewrites import two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.tiling import SPLITS, stages_along, tile
@@ -47,4 +47,4 @@ def choose(problem: Problem, cpu: Cpu) -> BothWays:
         problem.extent(col),
     )
     splits = splits_for(1, rows * cols, rows, cpu)
-    return BothWays(vectors, max(-(-cols // vectors.lanes), 1), splits > 1, {SPLITS: splits})
+    return BothWays(vectors, max(divide_up(cols, vectors.lanes), 1), splits > 1, {SPLITS: splits})

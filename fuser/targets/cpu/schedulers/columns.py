@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fuser.ir.index import Axis, Variable
-from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_below
+from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_below
 from fuser.schedule.rewrites import online_softmax, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL
@@ -41,7 +41,7 @@ class Columns:
             (two_pass_variance if self.needed_again else online_softmax)(traits.fusion)
         )
         nest = s.nest(row, *digits[col])
-        at_once = clamp(power_of_two_below(MAX_UNROLLED_VALUES / len(traits.fusion.values)), 1, ROWS_AT_ONCE)
+        at_once = clamp(power_of_two_below(MAX_UNROLLED_VALUES // len(traits.fusion.values)), 1, ROWS_AT_ONCE)
         chunk, line = tile(
             s, nest, row, ("chunk", None), ("line", int(min(at_once, max(row.extent.high, 1))), UNROLL)
         )
@@ -65,13 +65,13 @@ def choose(problem: Problem, cpu: Cpu, row: Axis, col: Axis) -> Columns:
     needed_again = problem.traits.is_needed_again(row)
     width = MAX_WIDTH
     if needed_again:
-        most = min(CACHED_ELEMENTS / max(rows, 1), problem.extent(col) / cpu.cores)
+        most = min(CACHED_ELEMENTS // max(rows, 1), problem.extent(col) // cpu.cores)
         width = (
             clamp(power_of_two_below(most), vectors.lanes, MAX_WIDTH)
             if row.extent.value
             else 2 * vectors.lanes
         )
-    across = max(min(vectors.runs[0][1].evaluate(problem.sizes), width), 1)
-    tasks = -(-problem.extent(col) // across)
+    across = max(min(problem.value(vectors.runs[0][1]), width), 1)
+    tasks = divide_up(problem.extent(col), across)
     splits = 1 if needed_again else splits_for(tasks, rows * across, rows // ROWS_AT_ONCE, cpu)
     return Columns(vectors, row, width, needed_again, splits > 1, {SPLITS: splits})

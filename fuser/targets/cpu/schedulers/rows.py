@@ -97,7 +97,7 @@ def choose(problem: Problem, cpu: Cpu) -> Rows:
     traits, (row, col) = problem.traits, problem.traits.main
     vectors, cols = vectors_along(problem, cpu, col), problem.extent(col)
     needed_again = traits.is_needed_again(col)
-    strips = cols // max(min(vectors.runs[0][1].evaluate(problem.sizes), STRIP_ELEMENTS), 1)
+    strips = cols // max(min(problem.value(vectors.runs[0][1]), STRIP_ELEMENTS), 1)
     splits = 1 if needed_again else splits_for(problem.extent(row), cols, strips, cpu)
     in_cache = cols <= MAX_CACHED_ROW and splits == 1
     keeps = needed_again and cols <= MAX_KEPT_ROW

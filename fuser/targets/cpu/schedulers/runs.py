@@ -33,9 +33,9 @@ def run_of(problem: Problem, along: Axis) -> Expr:
     ]
     periods = dict.fromkeys(period for expr in expressions for period in _periods(expr, along))
     run = along.extent
-    for period in sorted(periods, key=lambda period: period.evaluate(problem.sizes)):
+    for period in sorted(periods, key=problem.value):
         common = as_expr(math.gcd(run.value, period.value)) if run.value and period.value else period
-        if common.evaluate(problem.sizes) >= MIN_RUN and divides(common, run):
+        if problem.value(common) >= MIN_RUN and divides(common, run):
             run = common
     return run
 

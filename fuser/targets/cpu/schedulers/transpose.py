@@ -52,16 +52,14 @@ class Transpose:
 def choose(problem: Problem, cpu: Cpu) -> Transpose | None:
     traits, (flat,) = problem.traits, problem.traits.main
     large = [
-        a
-        for a in traits.full_accesses(flat)
-        if 4 * a.argument.span.evaluate(problem.sizes) >= problem.extent(flat)
+        a for a in traits.full_accesses(flat) if 4 * problem.value(a.argument.span) >= problem.extent(flat)
     ]
     digits = Counter(d for access in large if (d := contiguous_digit(access, flat)))
     if not digits or traits.works_in_place:
         return None
     digit, vectors = digits.most_common(1)[0][0], vectors_along(problem, cpu, flat)
     run = vectors.runs[0][1]
-    shortest = min(run.evaluate(problem.sizes), digit.base.evaluate(problem.sizes))
+    shortest = min(problem.value(run), problem.value(digit.base))
     if shortest < MIN_SIDE or not divides(run, digit.unit):
         return None
     return Transpose(replace(vectors, lanes=min(cpu.lanes, power_of_two_above(shortest))), digit)

@@ -9,7 +9,7 @@ from functools import reduce
 from fuser.ir.fusion import Fusion, Reduction
 from fuser.ir.index import Axis, Expr
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
-from fuser.schedule.problem import Problem, Traits, power_of_two_above
+from fuser.schedule.problem import Problem, Traits, divide_up, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import Nest, Stage
@@ -66,7 +66,7 @@ def vectors_along(problem: Problem, cpu: Cpu, along: Axis, whole: bool = False) 
     """Two registers a vector, where runs are long: two chains of dependent operations then overlap."""
     traits = problem.traits
     run = along.extent if whole else run_of(problem, along)
-    length, doubled = run.evaluate(problem.sizes), 2 * cpu.lanes
+    length, doubled = problem.value(run), 2 * cpu.lanes
     if run.value is not None and length < cpu.lanes and not traits.sides:
         lanes = power_of_two_above(length)
     elif length >= 4 * doubled or (run.value or 1) % doubled == 0:
@@ -81,8 +81,8 @@ def even_steps(along: Axis, width: int, elements: int) -> int:
     most = max(elements // width, 1)
     if along.extent.value is None:
         return most
-    steps = max(-(-along.extent.value // width), 1)
-    return -(-steps // -(-steps // most))
+    steps = max(divide_up(along.extent.value, width), 1)
+    return divide_up(steps, divide_up(steps, most))
 
 
 def merged(s: Schedule, nest: Nest, loops: Sequence[Axis]) -> Axis:
@@ -92,7 +92,7 @@ def merged(s: Schedule, nest: Nest, loops: Sequence[Axis]) -> Axis:
 def splits_for(tasks: int, elements: int, chain: int, cpu: Cpu) -> int:
     """Among how many tasks to share a reduction, to fill the cores and to keep chains of sums short."""
     wanted = min(TASKS_PER_CORE * cpu.cores // max(tasks, 1), elements // TASK_ELEMENTS, chain)
-    return max(wanted, -(-chain // MAX_CHAIN), 1)
+    return max(wanted, divide_up(chain, MAX_CHAIN), 1)
 
 
 def rounds_at_each_step(stage: Stage) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from fuser.gpu import Gpu
 from fuser.ir.index import Variable
 from fuser.schedule.grid import grid_reductions, write_partials
-from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
+from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR
@@ -69,11 +69,13 @@ class BothWays:
 def choose(problem: Problem, gpu: Gpu) -> BothWays:
     traits, (row, col) = problem.traits, problem.traits.main
     vector, block = traits.vector_width(col, row), max_threads(gpu)
-    vectors = -(-problem.extent(col) // vector)
+    vectors = divide_up(problem.extent(col), vector)
     threads = clamp(
-        power_of_two_above(vectors * vector / THREAD_ELEMENTS), fewest_threads(vectors, vector), block
+        power_of_two_above(divide_up(vectors * vector, THREAD_ELEMENTS)),
+        fewest_threads(vectors, vector),
+        block,
     )
-    steps, rows = -(-vectors // threads), problem.extent(row)
+    steps, rows = divide_up(vectors, threads), problem.extent(row)
     thread_rows = block // threads
     while (
         thread_rows > 1

@@ -8,7 +8,7 @@ from fuser.gpu import WARP, Gpu
 from fuser.ir import ops
 from fuser.ir.fusion import Reduction
 from fuser.ir.index import Axis, Variable
-from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
+from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic, online_softmax, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
@@ -76,13 +76,13 @@ def choose(problem: Problem, gpu: Gpu) -> Columns:
     vector, state = traits.vector_width(col, row), state_bytes(traits, row) + 4 * traits.is_needed_again(row)
     while vector > 1 and vector * state > min(MAX_STATE_BYTES, gpu.shared_bytes // block):
         vector //= 2
-    vectors = -(-problem.extent(col) // vector)
+    vectors = divide_up(problem.extent(col), vector)
     # Narrower tiles make more blocks. Eight vectors still fill whole sectors.
     threads = 32
     while vector > 1 and threads > 8 and vectors < threads * 2 * gpu.sms:
         threads //= 2
     threads = min(threads, power_of_two_above(vectors))
-    thread_rows = clamp(power_of_two_above(rows / 4), 1, block // threads)
+    thread_rows = clamp(power_of_two_above(divide_up(rows, 4)), 1, block // threads)
 
     def wide_enough(thread_rows: int) -> int:
         """A block of few rows takes more columns, and is at least a warp."""
@@ -91,12 +91,12 @@ def choose(problem: Problem, gpu: Gpu) -> Columns:
     while thread_rows > 1 and thread_rows * wide_enough(thread_rows) * vector * state > gpu.shared_bytes // 2:
         thread_rows //= 2
     threads = wide_enough(thread_rows)
-    steps = power_of_two_above(rows / thread_rows)
+    steps = power_of_two_above(divide_up(rows, thread_rows))
     unroll = min(loads_in_flight(traits, vector, row, col), steps)
     if traits.is_needed_again(row):
         fits = steps * vector * traits.kept_words <= KEPT_REGISTERS
         return Columns(vector, threads, thread_rows, steps if fits else unroll, in_registers=fits)
     splits = min(
-        BLOCKS_PER_SM * gpu.sms // max(-(-vectors // threads), 1), rows // (2 * thread_rows * unroll)
+        BLOCKS_PER_SM * gpu.sms // max(divide_up(vectors, threads), 1), rows // (2 * thread_rows * unroll)
     )
     return Columns(vector, threads, thread_rows, unroll, splits > 1, sizes={SPLITS: max(splits, 1)})

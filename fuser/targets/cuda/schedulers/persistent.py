@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fuser.gpu import KIB, WARP, Gpu
 from fuser.ir.fusion import Load
 from fuser.ir.index import Expr
-from fuser.schedule.problem import Heuristic, Problem, Traits, power_of_two_above
+from fuser.schedule.problem import Heuristic, Problem, Traits, divide_up, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic, online_softmax, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import CLUSTER, UNROLL, VECTOR
@@ -86,14 +86,14 @@ def _held_loads(traits: Traits) -> list[Load]:
 def choose(problem: Problem, gpu: Gpu) -> Heuristic:
     traits, (row, col) = problem.traits, problem.traits.main
     vector, shift = row_vectors(problem)
-    vectors = -(-(problem.extent(col) + int(shift.high)) // vector)
+    vectors = divide_up(problem.extent(col) + int(shift.high), vector)
     # Each load in flight needs an address and a predicate as well, which tells most on single elements.
     most = min(max(ROW_REGISTERS // (vector * traits.kept_words), 1), 16)
-    wanted = max(power_of_two_above(vectors / most), fewest_threads(vectors, vector))
+    wanted = max(power_of_two_above(divide_up(vectors, most)), fewest_threads(vectors, vector))
     threads = min(wanted, max_threads(gpu))
     # A peer might still be reading what another overwrites.
     if wanted // threads <= (1 if traits.works_in_place else gpu.max_cluster):
-        steps = max(-(-vectors // wanted), 1)
+        steps = max(divide_up(vectors, wanted), 1)
         cluster = wanted // threads
         if not col.extent.value:  # fewer kernels for varying widths
             steps = power_of_two_above(steps)
@@ -105,6 +105,6 @@ def choose(problem: Problem, gpu: Gpu) -> Heuristic:
         return InRegisters(vector, shift, threads, steps, cluster)
     rows = Rows(vector, shift, threads, loads_in_flight(traits, vector, row, col))
     chunk = threads * rows.unroll
-    elements = -(-vectors // chunk) * chunk * vector * max(MIN_BLOCK // threads, 1)
+    elements = divide_up(vectors, chunk) * chunk * vector * max(MIN_BLOCK // threads, 1)
     held = elements * sum(load.dtype.itemsize for load in _held_loads(traits))
     return InPasses(rows, 0 < held <= gpu.shared_bytes - SCRATCH_BYTES)

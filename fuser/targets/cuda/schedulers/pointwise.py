@@ -63,7 +63,7 @@ def _ragged_width(problem: Problem, vector: int) -> Expr | None:
         for monomial in expr.terms:
             digit = as_digit(monomial[0], ONE) if monomial else None
             if digit and digit.axis == flat and not divides(vector, digit.unit):
-                width = digit.unit.evaluate(problem.sizes)
+                width = problem.value(digit.unit)
                 if width >= MIN_PEELED_ROW and problem.extent(flat) // width <= MAX_GRID[1]:
                     return digit.unit
     return None
@@ -72,17 +72,17 @@ def _ragged_width(problem: Problem, vector: int) -> Expr | None:
 def choose(problem: Problem, gpu: Gpu) -> Pointwise | ByRows:
     traits, (flat,) = problem.traits, problem.traits.main
     ops = sum(flat in value.axes for value in traits.fusion.values)
-    copies = power_of_two_below(MAX_OPS_PER_ACCESS * len(traits.full_accesses(flat)) / max(ops, 1))
+    copies = power_of_two_below(MAX_OPS_PER_ACCESS * len(traits.full_accesses(flat)) // max(ops, 1))
     vector = min(traits.vector_width(flat), copies)
     if not traits.sides and (width := _ragged_width(problem, vector)):
         rows = traits.in_rows(width)
-        vector, shift = row_vectors(Problem(rows, problem.sizes))
+        vector, shift = row_vectors(Problem(rows, problem.value))
         return ByRows(width, vector, shift, loads_in_flight(rows, vector, *rows.main))
     # A pointwise kernel runs at full occupancy, so each thread needs only half the usual loads.
     unroll = max(loads_in_flight(traits, vector, flat) // 2, 1)
     # The runs of a relayout may end inside sectors, and a larger block wastes fewer of those.
     if any(len(a.index.terms) > 2 for a in traits.full_accesses(flat)):
-        unroll = clamp(power_of_two_below(RELAYOUT_BYTES / max(vector * traits.loaded_bytes(flat), 1)), 1, 4)
+        unroll = clamp(power_of_two_below(RELAYOUT_BYTES // max(vector * traits.loaded_bytes(flat), 1)), 1, 4)
     waves = problem.extent(flat) // (vector * gpu.sms * gpu.threads_per_sm)
     most = 1 if traits.sides else min(power_of_two_below(waves), copies // vector)
     return Pointwise(vector, min(unroll, most))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fuser.gpu import Gpu
 from fuser.ir.index import Expr, Variable
-from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
+from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic, online_softmax
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
@@ -61,12 +61,12 @@ class Rows:
 def choose(problem: Problem, gpu: Gpu) -> Rows:
     traits, (row, col) = problem.traits, problem.traits.main
     vector, shift = row_vectors(problem)
-    rows, vectors = problem.extent(row), -(-(problem.extent(col) + int(shift.high)) // vector)
+    rows, vectors = problem.extent(row), divide_up(problem.extent(col) + int(shift.high), vector)
     unroll = loads_in_flight(traits, vector, row, col)
     widest = min(256, max_threads(gpu))
-    threads = clamp(power_of_two_above(vectors / unroll), fewest_threads(vectors, vector), widest)
-    unroll = min(unroll, power_of_two_above(vectors / threads))
-    blocks = -(-rows // max(MIN_BLOCK // threads, 1))
+    threads = clamp(power_of_two_above(divide_up(vectors, unroll)), fewest_threads(vectors, vector), widest)
+    unroll = min(unroll, power_of_two_above(divide_up(vectors, threads)))
+    blocks = divide_up(rows, max(MIN_BLOCK // threads, 1))
     splits = min(BLOCKS_PER_SM * gpu.sms // max(blocks, 1), vectors // (2 * threads * unroll))
     splits = splits if 2 * blocks < 3 * gpu.sms else 1  # by then enough loads are in flight
     return Rows(vector, shift, threads, unroll, splits > 1, {SPLITS: max(splits, 1)})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
+from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR
 from fuser.schedule.tiling import stages_along, tile
@@ -52,4 +52,4 @@ def choose(problem: Problem) -> Scan:
     if row in traits.scanned:
         return Scan(1, MIN_BLOCK)
     vector = traits.vector_width(col, row)
-    return Scan(vector, clamp(power_of_two_above(problem.extent(col) / vector), 2, 256))
+    return Scan(vector, clamp(power_of_two_above(divide_up(problem.extent(col), vector)), 2, 256))

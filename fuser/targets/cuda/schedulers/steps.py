@@ -24,7 +24,7 @@ def max_threads(gpu: Gpu) -> int:
 
 
 def loads_in_flight(traits: Traits, vector: int, *axes: Axis) -> int:
-    return clamp(power_of_two_below(BYTES_IN_FLIGHT / max(vector * traits.loaded_bytes(*axes), 1)), 1, 8)
+    return clamp(power_of_two_below(BYTES_IN_FLIGHT // max(vector * traits.loaded_bytes(*axes), 1)), 1, 8)
 
 
 def fewest_threads(vectors: int, vector: int) -> int:

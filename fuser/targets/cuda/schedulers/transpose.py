@@ -99,7 +99,7 @@ def choose(problem: Problem, gpu: Gpu) -> Transpose | None:
     digit = digits.most_common(1)[0][0]
     odd = [access for access in accesses if contiguous_digit(access, flat) == digit]
     vector, itemsize = _vector(traits, digit, odd), max(access.dtype.itemsize for access in odd)
-    low, high = (power_of_two_above(extent.evaluate(problem.sizes)) for extent in (digit.unit, digit.base))
+    low, high = (power_of_two_above(problem.value(extent)) for extent in (digit.unit, digit.base))
     side = 8 * vector if vector > 1 else 32  # eight vectors span all the banks
     across = min(high, max(side, side * side // low))
     along = min(low, side * side // across)

@@ -11,7 +11,7 @@ from fuser.gpu import KIB, Gpu
 from fuser.ir.fusion import Load
 from fuser.ir.index import ONE
 from fuser.ir.vectors import tiled_strides
-from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
+from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import Nest
@@ -81,7 +81,7 @@ def choose(problem: Problem, gpu: Gpu) -> Warpgroups | None:
     rows, cols = clamp(power_of_two_above(m), 64, 128), clamp(power_of_two_above(n), 64, 256)
 
     def blocks() -> int:
-        return batch * -(-m // rows) * -(-n // cols)
+        return batch * divide_up(m, rows) * divide_up(n, cols)
 
     def slots() -> int:
         return min((gpu.shared_bytes - MBARRIER_BYTES) // (2 * DEPTH * (rows + cols)), MAX_SLOTS)

@@ -12,7 +12,7 @@ from fuser.gpu import VECTOR_BYTES, Gpu
 from fuser.ir.dag import in_order
 from fuser.ir.fusion import Load, Value
 from fuser.ir.index import Axis, Variable, axis, divides
-from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above
+from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest, Stage, Use
@@ -290,7 +290,7 @@ def choose(problem: Problem, gpu: Gpu) -> Warps:
     tiles = Warps(rows, cols, depth, *warps, 4, swapped, packed is not None)
 
     def blocks() -> int:
-        return batch * -(-long // tiles.rows) * -(-short // tiles.cols)
+        return batch * divide_up(long, tiles.rows) * divide_up(short, tiles.cols)
 
     least = 32 if min(rows, cols) < 64 else 64
     while blocks() < gpu.sms and (smaller := _halved(tiles, least, least)):
@@ -301,9 +301,7 @@ def choose(problem: Problem, gpu: Gpu) -> Warps:
             break
         tiles = smaller
     # Each split writes and reads the whole result once more, which must stay small beside the operands.
-    affordable = sum(
-        a.argument.span.evaluate(problem.sizes) * a.dtype.itemsize for a in traits.fusion.accesses
-    )
+    affordable = sum(problem.value(a.argument.span) * a.dtype.itemsize for a in traits.fusion.accesses)
     splits = min(
         2 * gpu.sms // blocks(), k // (tiles.depth * MIN_CHUNKS_PER_SPLIT), affordable // (48 * batch * m * n)
     )

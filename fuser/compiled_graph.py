@@ -1,0 +1,115 @@
+"""The backend: compiles graphs, and decides what runs in eager when that fails."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.capture.torch_compat.frames import hook_in
+from fuser.debug.dump import dump
+from fuser.errors import FallbackError, FuserError, ScheduleError, summary
+from fuser.executor import Executor, SegmentsFailed
+from fuser.ir.program import Call, Program, Segment
+from fuser.options import Options, resolve_options
+from fuser.pipeline import Targets, capture, program_of
+from fuser.report.reproducer import write_reproducer
+from fuser.targets import target_for
+from fuser.targets.target import Target
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    **other_keywords: Any,  # torch.compile passes on its `name`, for one
+) -> Callable[..., Any]:
+    hook_in(compile_graph)
+    settled = resolve_options(options, mode)
+    compiler = partial(CompiledGraph, targets=targets_for(settled), options=settled)
+    return capture(module, example_inputs, compiler, settled)
+
+
+def targets_for(options: Options) -> Targets:
+    @cache
+    def target(device: torch.device) -> Target | None:
+        if (found := target_for(device, options)) is None:
+            _warn_once(f"fuser makes no kernels for {device.type} tensors, so they run in eager.")
+        return found
+
+    return target
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+class CompiledGraph:
+    """One ATen graph. If a kernel fails to compile, the graph is planned again with its ops in eager."""
+
+    def __init__(self, module: fx.GraphModule, phase: str, targets: Targets, options: Options) -> None:
+        self.module, self.phase, self.targets, self.options = module, phase, targets, options
+        self._refused: set[fx.Node] = set()
+        dump(options, "fx", phase, lambda: module.print_readable(print_output=False))
+        self.executor = self._build()
+
+    def _build(self) -> Executor:
+        try:
+            return self._plan()
+        except Exception as error:
+            is_for_the_user = isinstance(error, FuserError) and not isinstance(error, ScheduleError)
+            if is_for_the_user or not self.options.fallback:
+                raise
+            warnings.warn(
+                f"fuser couldn't compile a graph, so it runs in eager: {summary(error)}", stacklevel=2
+            )
+        self._refused.update(self.module.graph.nodes)
+        return self._plan()
+
+    def _plan(self) -> Executor:
+        program = program_of(self.module, self.phase, self.targets, self._refused)
+        for step in program.steps:
+            if isinstance(step, Call) and step.role == "fallback" and not self.options.fallback:
+                raise FallbackError(f"{step.name} would run in eager, and fallback is off: {step.reason}")
+        return Executor(program, self.targets, self.options)
+
+    def __call__(self, args: list) -> Any:
+        executor = self.executor
+        try:
+            return executor.run(args)
+        except SegmentsFailed as failure:
+            self.give_up(executor, failure)
+        return self(args)
+
+    def give_up(self, executor: Executor, failure: SegmentsFailed) -> None:
+        reported = set()
+        for segment, error in failure.errors.items():
+            nodes = executor.program.nodes_of(segment)
+            if not self.options.fallback or not nodes:
+                if nodes and not hasattr(error, "__notes__"):  # a kernel's error is raised at every call
+                    error.add_note(self._reproducer(segment, executor.program, error))
+                raise error from error.__cause__
+            # Identical layers fail alike, and another thread may have been here first.
+            if str(error) not in reported and not self._refused.issuperset(nodes):
+                reported.add(str(error))
+                advice = self._reproducer(segment, executor.program, error)
+                message = (
+                    f"fuser couldn't compile a kernel, so its ops run in eager. {advice}\n{summary(error)}"
+                )
+                warnings.warn(message, stacklevel=2)
+            self._refused.update(nodes)
+        self.executor = self._build()
+
+    def _reproducer(self, segment: Segment, program: Program, error: Exception) -> str:
+        try:
+            path = write_reproducer(segment, program, error, self.targets(segment.device))
+        except OSError as refusal:
+            return f"No reproducer could be written: {refusal}"
+        return f"To reproduce it: python {path}"

@@ -1,0 +1,109 @@
+"""What the compiler asks of a kind of device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from fuser.ir.index import IntLike
+from fuser.ir.launch import Binary, ByValue, Launch, LaunchSpec, MappedTensor, Pointer, Source
+from fuser.ir.probe import Probe
+from fuser.ir.summary import ProductSummary, Summary
+from fuser.lower.kernel_ir import Buffer, HostValue, Kernel
+from fuser.lower.parameters import divider
+from fuser.options import Options
+from fuser.schedule.problem import Heuristic, Problem
+from fuser.schedule.schedule import Schedule
+
+_FORMATS = {
+    **{torch.bool: "?", torch.uint8: "B", torch.int8: "b", torch.int16: "h"},
+    **{torch.int32: "i", torch.int64: "q", torch.float32: "f", torch.float64: "d"},
+}
+
+
+class Compiler(Protocol):
+    name: str
+    suffix: str  # of its source files
+    settings: tuple  # all that decides a binary, besides the source
+    options: Options
+
+    def compile(self, source: Source) -> Binary: ...
+
+    def dump(self, source: Source, result: Binary | Exception) -> None: ...
+
+
+class Launcher(Protocol):
+    """The live part of a target: the only one that touches the device."""
+
+    device: torch.device
+
+    def prepare(self, binary: Binary, spec: LaunchSpec) -> Launch:
+        """Do once whatever need not be done at each launch."""
+
+    def machine(self) -> Hashable | None:
+        """Equal for launchers whose timings are alike. None if its timings mean nothing."""
+
+
+class Target(ABC):
+    """Schedulers, passes, a printer and a compiler. All but the `launcher` work from a description."""
+
+    options: Options
+    launcher: Launcher
+    arch: str
+    # What a report calls a launch's grid, block, shared bytes, registers and spills, as far as it has them.
+    headings: tuple[str, ...]
+    # The options under which CPU tensors get these same kernels.
+    portable_options: dict[str, Any]
+
+    @abstractmethod
+    def refusal(self, summary: Summary) -> str | None:
+        """Why no scheduler would make a good kernel of some work."""
+
+    def takes_product(self, product: ProductSummary) -> bool:
+        """Whether to generate a matrix product, and not leave it to the library."""
+        return False
+
+    @abstractmethod
+    def choose(self, problem: Problem) -> Heuristic:
+        """A scheduler, and its parameters."""
+
+    def neighbours(self, chosen: Heuristic) -> Iterable[Heuristic]:
+        """Other parameters for the tuner to time, likeliest first. Each must compute the same values."""
+        return ()
+
+    @abstractmethod
+    def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[Kernel]:
+        """Kernel IR for each launch, after this target's passes."""
+
+    @abstractmethod
+    def print(self, kernel: Kernel) -> Source: ...
+
+    @abstractmethod
+    def compiler(self) -> Compiler: ...
+
+    @abstractmethod
+    def launch_spec(self, kernel: Kernel, probe: Probe) -> LaunchSpec:
+        """Raises ScheduleError if the device can't launch it. The probe notes the sizes for which it can."""
+
+
+def parameters(kernel: Kernel, probe: Probe) -> tuple[Pointer | ByValue, ...]:
+    def of_buffer(buffer: Buffer) -> Pointer | ByValue:
+        if tiled := buffer.tensor_map:
+            offset, *strides = (
+                probe.expression(e * buffer.dtype.itemsize) for e in (tiled.offset, *tiled.strides)
+            )
+            extents: tuple[IntLike, ...] = tuple(map(probe.expression, tiled.sizes))
+            return MappedTensor(offset=offset, sizes=extents, strides=tuple(strides), box=tiled.box)
+        if buffer.memory == "parameter":
+            return ByValue(_FORMATS[buffer.dtype])
+        return Pointer(buffer.argument.fresh if buffer.argument else buffer in kernel.scratch, buffer.zeroed)
+
+    def of_size(value: HostValue) -> ByValue:
+        convert = None if value.role == "value" else partial(divider, value.role, kernel.index_dtype)
+        return ByValue(_FORMATS[kernel.index_dtype], probe.expression(value.size), convert)
+
+    return (*map(of_buffer, kernel.buffers), *map(of_size, kernel.scalars.values()))
