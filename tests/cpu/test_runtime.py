@@ -15,8 +15,8 @@ from fuser.cache.binaries import clear_memory_cache
 from fuser.capture.rehearsal import graphs_of
 from fuser.compiled_graph import CompiledGraph
 from fuser.options import resolve_options
-from fuser.runtime.llvm import Llvm
 from fuser.targets.cpu import launcher
+from fuser.targets.cpu.compiler import Llvm
 from fuser.targets.cpu.description import Cpu
 from fuser.targets.cpu.openmp import pool
 from fuser.targets.cpu.target import CpuTarget

@@ -170,7 +170,7 @@ def _compile(compile_frame: Callable[[], Any], frame: _Frame, options: Options, 
     try:
         with _settings(settings), flag, trace.scope("dynamo", function=code.co_qualname):
             result = compile_frame()
-    except _TorchRuntimeError as error:
+    except (_TorchRuntimeError, IndexError) as error:  # torch 2.16 leaves the latter unwrapped
         # The first two lines say which op refused its fake arguments. The rest is Dynamo's hints.
         reason = f"it can't be traced: {' '.join(map(str.strip, str(error).splitlines()[:2]))}"
     else:
