@@ -131,8 +131,9 @@ def test_a_function_may_supply_the_derivative(kernel):
 def test_tensors_that_are_not_their_bytes(kernel):
     x, freed = torch.randn(2, 64, device=DEVICE)[0], torch.randn(64, device=DEVICE)
     assert torch.equal(kernel(torch._neg_view(x)), 1 - x)
+    sparse = torch.empty(64, layout=torch.sparse_coo, device=DEVICE)
     freed.untyped_storage().resize_(0)
-    for tensor in (freed, torch._efficientzerotensor(64, device=DEVICE), x.to_sparse()):
+    for tensor in (freed, torch._efficientzerotensor(64, device=DEVICE), sparse):
         with pytest.raises(ValueError, match="none of its own"):
             kernel(tensor)
     with pytest.raises(ValueError, match="none of its own"):

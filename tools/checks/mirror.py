@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -34,18 +33,18 @@ class Agreement:
 
 @contextmanager
 def mirrored() -> Iterator[Agreement]:
-    """For kernels that are prepared meanwhile. One that the simulator faults never reaches the GPU."""
+    """For kernels that are prepared meanwhile. One that the simulator faults never runs on the GPU."""
     prepare, agreement = SimulatedLauncher.prepare, Agreement()
 
     def prepare_both(target: SimulatedLauncher, binary: Binary, spec: LaunchSpec) -> Launch:
         simulate = prepare(target, binary, spec)
-        on_gpu = cache(partial(_prepare_on_gpu, target, binary, spec))
+        on_gpu = _prepare_on_gpu(target, binary, spec)
 
         def launch(*args: Any) -> None:
             copies = _on_gpu(args)
             simulate(*args)
-            if run := on_gpu():
-                run(copies)
+            if on_gpu:
+                on_gpu(copies)
                 _compare(binary, spec, args, copies, agreement)
 
         return launch
