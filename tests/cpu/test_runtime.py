@@ -180,7 +180,7 @@ def test_kernels_compile_for_neon(name, system):
     [(phase, module)] = graphs_of(fn, [torch.empty(shape) for shape in shapes], False, False)
     executor = CompiledGraph(module, phase, lambda device: target, options).executor
     [choice] = executor.choices(executor.program.hints, {})
-    assert ".4s" in Llvm(target.target.cpu, options).assembly(choice.variant.binaries[0])
+    assert ".4s" in Llvm(target.cpu, options).assembly(choice.variant.binaries[0])
 
 
 def test_an_output_on_huge_pages():
