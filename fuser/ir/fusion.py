@@ -7,7 +7,7 @@ Index maps appear only where memory is touched, in Load and Store.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ import torch
 
 from fuser.ir import ops
 from fuser.ir.dag import in_order
-from fuser.ir.index import Axis, Expr, Variable, resized
+from fuser.ir.index import Axis, Expr, Variable, resized, size
 from fuser.ir.mask import Mask
 from fuser.ir.ops import Number
 
@@ -245,6 +245,17 @@ class Fusion:
             for argument, alignment in zip(self.arguments, alignments, strict=True)
         }
         return self._substituted(sizes, arguments, {})
+
+    def with_numbered_sizes(self, order: Iterable[Variable]) -> tuple[Fusion, tuple[Variable, ...]]:
+        """With its sizes named s0, s1, ... in this order, so that identical layers get equal fusions.
+
+        Also returns the old size for each of the new `sizes`.
+        """
+        own = [variable for variable in dict.fromkeys([*order, *self.sizes]) if variable in self.sizes]
+        new = {old: size(f"s{number}", old.low) for number, old in enumerate(own)}
+        renamed = self.specialized({old: new[old].expr for old in own}, [a.alignment for a in self.arguments])
+        old_of = dict(zip(new.values(), new))
+        return renamed, tuple(old_of[variable] for variable in renamed.sizes)
 
     def with_split_axis(self, whole: Axis, outer: Axis, inner: Axis) -> Fusion:
         """With two axes for one, so that a value which varies only along the outer lacks the inner."""

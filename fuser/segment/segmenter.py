@@ -155,4 +155,9 @@ class _Segmenter:
 
         fusion, buffers = Assembler(self.tasks.maker, is_needed, is_fresh).assemble(group)
         tensors = dict.fromkeys(tensor for unit in units for tensor in (*unit.inlined, *unit.tensors))
-        return Segment(fusion, buffers, fusion.sizes, tuple(tensors), cuts)
+        extents = [extent for buffer in buffers for extent in (*buffer.shape, *buffer.strides)]
+        order = [
+            variable for extent in extents for variable in sorted(extent.variables, key=lambda v: v.rank)
+        ]
+        fusion, sizes = fusion.with_numbered_sizes(order)
+        return Segment(fusion, buffers, sizes, tuple(tensors), cuts)
