@@ -28,6 +28,7 @@ from fuser.capture.torch_compat.operators import add_meta_kernels
 from fuser.debug import trace
 from fuser.debug.dump import dump
 from fuser.errors import FallbackError
+from fuser.forks import awaited
 from fuser.options import Options, resolve_options
 from fuser.profile import Fallback, record_fallback
 
@@ -36,6 +37,7 @@ _innermost_backend = private("torch._dynamo.eval_frame:innermost_backend")
 _TorchRuntimeError = private("torch._dynamo.exc:TorchRuntimeError")
 _ConvertFrameReturn = private("torch._dynamo.types:ConvertFrameReturn")
 _compilation_metrics = private("torch._dynamo.utils:get_compilation_metrics")
+_compile_lock = private("torch._dynamo.convert_frame:compile_lock")
 _register_backend = private("torch._dynamo:register_backend")
 _register_bytecode_hook = private("torch._dynamo.convert_frame:register_bytecode_hook")
 _reset_code = private("torch._dynamo.eval_frame:reset_code")
@@ -99,6 +101,8 @@ def register(name: str, backend: Callable[..., Any]) -> None:
 def hook_in(backend: Callable[..., Any]) -> None:
     """Make all of fuser's lasting changes to torch. `backend` is the one that torch.compile is given."""
     add_meta_kernels()
+    if _compile_lock:
+        awaited(_compile_lock)
     if shortcuts_are_on():
         _convert_frame._compile = _supervised(_convert_frame._compile, backend)
 

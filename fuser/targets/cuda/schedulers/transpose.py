@@ -97,6 +97,8 @@ def choose(problem: Problem, gpu: Gpu) -> Transpose | None:
     if not digits or problem.extent(flat) < MIN_ELEMENTS or traits.works_in_place:
         return None
     digit = digits.most_common(1)[0][0]
+    if min(digit.unit.low, digit.base.low) < 1:  # a size such as n // 128, by which nothing can be split
+        return None
     odd = [access for access in accesses if contiguous_digit(access, flat) == digit]
     vector, itemsize = _vector(traits, digit, odd), max(access.dtype.itemsize for access in odd)
     low, high = (power_of_two_above(problem.value(extent)) for extent in (digit.unit, digit.base))
