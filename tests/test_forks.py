@@ -89,3 +89,10 @@ def test_forks_know_of_every_lock():
     bare = re.compile(r"(?<!awaited\()threading\.(R?Lock|Condition|Semaphore)\(")
     files = [path for path in Path(fuser.__file__).parent.rglob("*.py") if path.name != "forks.py"]
     assert not [path.name for path in files if bare.search(path.read_text())]
+
+
+def test_a_child_compiles_although_another_thread_was_in_dynamo():
+    fuser.jit(torch.sin)
+    thread = holding(torch._dynamo.convert_frame.compile_lock)
+    assert succeeds_in_a_child(lambda: fuser.jit(lambda x: x + 78, target="auto")(torch.ones(3)))
+    thread.join()
