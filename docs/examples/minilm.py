@@ -3,7 +3,8 @@
     pip install transformers
     python docs/examples/minilm.py
 
-The first run downloads the model (90 MB). Without a GPU, the CUDA kernels run in the simulator.
+The first run downloads the model (90 MB). Without a GPU it runs on the CPU, or with FUSER_TARGET=sim in the
+simulator.
 """
 
 from collections import Counter
@@ -22,7 +23,7 @@ SENTENCES = [
     "Interest rates rose again.",
 ]
 
-device, target = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "sim")
+device = "cuda" if torch.cuda.is_available() else "cpu"
 model = AutoModel.from_pretrained(NAME).eval().to(device)
 batch = AutoTokenizer.from_pretrained(NAME)(SENTENCES, padding=True, return_tensors="pt").to(device)
 
@@ -34,7 +35,7 @@ def embed(**inputs):
 
 
 with torch.no_grad(), fuser.profile() as seen:
-    fused = torch.compile(embed, backend="fuser", options={"target": target})(**batch)
+    fused = torch.compile(embed, backend="fuser")(**batch)
     error = (fused - embed(**batch)).abs().max().item()
 
 print(f"Similarity to {SENTENCES[0]!r}")
