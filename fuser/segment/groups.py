@@ -149,7 +149,12 @@ class Merger:
             is_epilogue = (
                 first.over and len(group.axes) == 4 and all(p.axes == result and not p.over for p in rest)
             )
-            return None if is_epilogue else "a matrix product takes only pointwise work on its result"
+            if not is_epilogue:
+                return "a matrix product takes only pointwise work on its result"
+            # Where k is split, only work on the result waits for the other blocks.
+            if any(unit.target in self.inputs for unit in _before_accumulation(group)):
+                return "other blocks might still read what it overwrites"
+            return None
         reduced_before: dict[Input, frozenset[Axis]] = {}
         reduced, scanned, needed_again = set[Axis](), set[Axis](), set[Axis]()
         for unit, placement in group.members.items():
@@ -172,6 +177,16 @@ class Merger:
         names = [frozenset(a.name for a in axes) for axes in (reduced, scanned, needed_again)]
         extents = (row.extent.evaluate(self.hints), col.extent.evaluate(self.hints))
         return self.refusal(Summary(*extents, col.extent.value is not None, *names))
+
+
+def _before_accumulation(group: Group) -> Iterator[Unit]:
+    """The members that use no result of the group's reductions."""
+    results: set[Input] = set()
+    for unit, placement in group.members.items():
+        if placement.over or any(buffer in results for buffer, _ in unit.reads):
+            results.update(buffer for buffer, _ in unit.writes)
+        else:
+            yield unit
 
 
 def _combine(

@@ -11,7 +11,7 @@ import fuser
 from fuser import Gpu, sim
 from fuser.gpu import GPUS, KIB
 from fuser.targets.cuda.sass import disassemble
-from tests.support import DEVICE, count_barriers, edited_kernels, without_barrier
+from tests.support import DEVICE, check, count_barriers, edited_kernels, without_barrier
 from tools.workloads import INT4_SHAPES, WORKLOADS, int4_inputs
 
 ARCHS = ("sm_80", "sm_86", "sm_90")
@@ -136,6 +136,28 @@ def test_epilogues(epilogue, arch):
 )
 def test_prologues(prologue):
     run(lambda a, b: prologue(a) @ prologue(b).t(), randn(40, 72), randn(24, 72))
+
+
+@pytest.mark.parametrize(("m", "n", "k", "arch"), [(72, 80, 72, "sm_90"), (16, 32, 4096, "sm_80")])
+def test_the_epilogue_shares_out_a_store_that_doesnt_use_the_product(m, n, k, arch):
+    def masked(x, w, gate):
+        mask = gate > 0
+        return x @ w * mask, mask
+
+    args = randn(m, k), randn(k, n), randn(m, n)
+    [launch] = check(masked, *args, launches=1, arch=arch, matmul="fused").launches
+    alone = run(lambda *args: masked(*args)[0], *args, arch=arch)
+    assert launch.counters.instructions < 2 * alone.counters.instructions  # a store more, no serial loop
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 33, 3), (16, 32, 4096)])
+def test_an_addend_is_overwritten_only_after_the_epilogue_has_read_it(m, n, k):
+    def step(x, w, addend, replacement):
+        y = torch.addmm(addend, x, w)
+        addend.copy_(replacement)
+        return y
+
+    check(step, randn(m, k), randn(k, n), randn(m, n), randn(m, n), arch="sm_80", matmul="fused")
 
 
 def test_chained_products_pass_tiles_with_no_kernel_between():

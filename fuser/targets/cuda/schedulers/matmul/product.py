@@ -81,9 +81,13 @@ def finish_product(
 
     `result` has the block's loop and the two axes `within` its tile.
     """
-    ends = [stage for stage in s.stages if stage.is_store and stage in s.flow.downstream([dot])]
+    stores, after = [stage for stage in s.stages if stage.is_store], s.flow.downstream([dot])
+    ends = [store for store in stores if store in after]
+    # The epilogue also stores what has the result's axes without using it, such as a saved dropout mask.
+    beside = [store for store in stores if store not in after and set(store.axes) & set(traits.main)]
     s.recompute(ends)
-    epilogue = s.flow.upstream(ends, lambda stage: stage is dot)
+    s.recompute(beside)  # apart, since with k split only the ends wait for the last block
+    epilogue = s.flow.upstream([*ends, *beside], lambda stage: stage is dot)
     store, (m, n) = ends[0].value, traits.main[1:3]
     assert isinstance(store, Store)
     inner = m if step_along(store, m) == 1 and step_along(store, n) != 1 and m.extent.value != 1 else n
