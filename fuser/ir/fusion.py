@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from fuser.ir import ops
+from fuser.ir.combiners import COMBINERS, Combiner
 from fuser.ir.dag import in_order
 from fuser.ir.index import Axis, Expr, Variable, resized, size
 from fuser.ir.mask import Mask
@@ -131,7 +132,10 @@ class Store(Value):
 
 @dataclass(frozen=True, eq=False)
 class Reduction(Value):
-    """Read through Part. It has the axes in `spans` even if its operands don't vary along them."""
+    """Its operands combined over some axes. The result is a state, of which a Part reads one scalar.
+
+    It has the axes in `spans` even if its operands don't vary along them.
+    """
 
     kind: str
     over: tuple[Axis, ...]
@@ -139,6 +143,14 @@ class Reduction(Value):
 
     def _own_axes(self, mentioned: frozenset[Axis]) -> frozenset[Axis]:
         return (mentioned - set(self.over)) | set(self.spans)
+
+    @property
+    def combiner(self) -> Combiner:
+        return COMBINERS[self.kind]
+
+    @property
+    def part_dtypes(self) -> Sequence[torch.dtype]:
+        return self.combiner.dtypes([operand.dtype for operand in self.operands])
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +195,7 @@ class ValueBuilder:
         return self.add(Apply(dtype, operands, op))
 
     def reduce(self, kind: str, over: tuple[Axis, ...], *operands: Value) -> list[Value]:
-        dtypes = ops.part_dtypes(kind, [operand.dtype for operand in operands])
+        dtypes = COMBINERS[kind].dtypes([operand.dtype for operand in operands])
         reduction = self.add(Reduction(dtypes[0], operands, kind, over))
         return [self.add(Part(dtype, (reduction,), k)) for k, dtype in enumerate(dtypes)]
 

@@ -13,6 +13,7 @@ import torch
 
 from fuser.errors import ScheduleError
 from fuser.ir import ops
+from fuser.ir.combiners import COMBINERS
 from fuser.ir.index import ONE, ZERO, Axis, Expr, IntLike, axis, product
 from fuser.ir.layout import Indices, as_indices, flatten, identity
 from fuser.ir.mask import ALWAYS, Mask
@@ -281,24 +282,39 @@ def copy(source: Tensor) -> Tensor:
     return Pointwise(source.shape, source.dtype, (source,), "copy")
 
 
+class _OnTensors:
+    """A combiner's arithmetic, on whole tensors of one shape."""
+
+    def __init__(self, shape: Indices) -> None:
+        self.shape = shape
+
+    def literal(self, value: Number, dtype: torch.dtype) -> Tensor:
+        return full(self.shape, value, dtype)
+
+    def call(self, op: str, *args: Operand, dtype: torch.dtype | None = None) -> Tensor:
+        return full(self.shape, args[0], dtype) if op == "cast" and dtype else apply(op, *args)
+
+    def let(self, name: str, value: Tensor) -> Tensor:
+        return value
+
+
 def reduce(kind: str, source: Tensor, dims: Iterable[int]) -> tuple[Tensor, ...]:
     """Every part of a reduction, in the source's computing type."""
     dims = tuple(sorted({dim % source.rank for dim in dims})) if source.rank else ()
-    operands = [source.to(ops.compute_dtype(source.dtype))]
+    combiner, operands = COMBINERS[kind], [source.to(ops.compute_dtype(source.dtype))]
     reduced = [source.shape[dim] for dim in dims]
-    if kind in ("argmin", "argmax"):
+    if combiner.takes_position:
         position = flatten([identity(source.shape)[dim] for dim in dims], reduced)
         operands.append(iota(source.shape, position, torch.int32 if position.high < 2**31 else torch.int64))
     shape = tuple(extent for dim, extent in enumerate(source.shape) if dim not in dims)
-    dtypes = ops.part_dtypes(kind, [operand.dtype for operand in operands])
+    dtypes = combiner.dtypes([operand.dtype for operand in operands])
     if product(reduced) == ZERO:
-        return tuple(full(shape, int(kind == "prod"), dtype) for dtype in dtypes)
+        return tuple(full(shape, *part) for part in zip(combiner.identity(dtypes), dtypes))
     if product(reduced) == ONE:
         kept = iter(identity(shape))
         read = tuple(ZERO if dim in dims else next(kept) for dim in range(source.rank))
-        parts = [relayout(operand, shape, read) for operand in operands]
-        return (
-            (parts[0], parts[0] - parts[0], full(shape, 1, dtypes[0])) if kind == "welford" else tuple(parts)
+        return tuple(
+            combiner.lift(_OnTensors(shape), [relayout(operand, shape, read) for operand in operands])
         )
     return tuple(Reduce(shape, dtype, tuple(operands), kind, dims, k) for k, dtype in enumerate(dtypes))
 
@@ -314,7 +330,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def is_dot(tensor: Tensor) -> bool:
-    return isinstance(tensor, Reduce) and tensor.kind == "dot"
+    return isinstance(tensor, Reduce) and COMBINERS[tensor.kind].is_contraction
 
 
 def scan(kind: str, source: Tensor, dim: int) -> Tensor:

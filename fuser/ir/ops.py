@@ -1,4 +1,4 @@
-"""The scalar operations and reductions that every target implements."""
+"""The scalar operations that every target implements."""
 
 from __future__ import annotations
 
@@ -30,33 +30,11 @@ FLOAT_ONLY = (
 # The approximations have float32's error, and flush subnormal results.
 RELAXED = ("multiply_add", "approximate_exp", "approximate_reciprocal", "approximate_one_plus_erf")
 # Besides these: `where`; `copy`, which gives its first operand; `cast` and `bitcast` to any type; and
-# `philox(key, counter, word)`,
-# one int32 word of Philox4x32-10 under an int64 key and counter.
-
-# How many values a reduction carries: argmin and argmax (extreme, position), welford (mean, sum of squared
-# deviations, count) and softmax (maximum, sum of exp(x - maximum)).
-# A dot sums the products of two operands in float32. It is what tensor cores compute.
-REDUCTION_PARTS = {
-    "sum": 1,
-    "prod": 1,
-    "min": 1,
-    "max": 1,
-    "argmin": 2,
-    "argmax": 2,
-    "welford": 3,
-    "softmax": 2,
-    "dot": 1,
-}
+# `philox(key, counter, word)`, one int32 word of Philox4x32-10 under an int64 key and counter.
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in NARROW_FLOATS else dtype
-
-
-def part_dtypes(kind: str, operands: list[torch.dtype]) -> list[torch.dtype]:
-    if kind == "dot":
-        return [torch.float32]
-    return operands if kind in ("argmin", "argmax") else operands[:1] * REDUCTION_PARTS[kind]
 
 
 @keeping_subnormals()

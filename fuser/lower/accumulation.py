@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from fuser.errors import ScheduleError
+from fuser.ir.combiners import COMBINERS, State
 from fuser.ir.fusion import Running
 from fuser.ir.index import ZERO, Axis, Expr, product
 from fuser.ir.layout import flatten
 from fuser.ir.mask import Mask
-from fuser.lower import combiners
 from fuser.lower.builder import Builder
 from fuser.lower.collectives import Accumulator
-from fuser.lower.combiners import State
 from fuser.lower.indexing import Indexer
 from fuser.lower.kernel_ir import Buffer, Scalar
 from fuser.schedule.dataflow import Dataflow
@@ -29,31 +27,35 @@ def _over(b: Builder, run: Sequence[Axis]) -> Iterator[Expr]:
         )
 
 
-def _total(b: Builder, name: str, kind: str, run: Sequence[Axis], *term: Scalar) -> Scalar:
-    total = Accumulator(b, kind, [b.declare(name, term[0].dtype)])
-    total.clear()
-    with _over(b, run):
-        total.set(ZERO, combiners.update(b, kind, total.get(ZERO), term))
-    return total.get(ZERO)[0]
+class _HeldRun:
+    """The elements of some unrolled loops, copied to registers for a combiner to pass over twice."""
+
+    def __init__(
+        self, b: Builder, loops: Sequence[Axis], element: Scalar, guard: Mask, missing: Scalar
+    ) -> None:
+        self.b, self.loops, self.guard = b, loops, guard
+        held = b.declare("run", element.dtype, size=product(loop.extent for loop in loops))
+        with _over(b, loops) as place:
+            b.write(held, place, b.select(guard, element, missing))
+        self.element = b.read(held, place)
+
+    def total(self, name: str, kind: str, *term: Scalar) -> Scalar:
+        total = Accumulator(self.b, kind, [self.b.declare(name, term[0].dtype)])
+        total.clear()
+        with _over(self.b, self.loops):
+            total.update(ZERO, term)
+        return total.get(ZERO)[0]
+
+    def zero_if_missing(self, value: Scalar) -> Scalar:
+        return self.b.select(self.guard, value, self.b.literal(0, value.dtype))
 
 
 def summarize(b: Builder, kind: str, run: Sequence[Axis], element: Scalar, guard: Mask) -> State:
-    """The state of a run alone. Two passes over registers cost less than an update for each element."""
-    dtype = element.dtype
-    held = b.declare("run", dtype, size=product(loop.extent for loop in run))
-    neutral = b.literal(-math.inf if kind == "softmax" else 0, dtype)
-    with _over(b, run) as place:
-        b.write(held, place, b.select(guard, element, neutral))
-    x = b.read(held, place)
-    if kind == "softmax":
-        peak = _total(b, "peak", "max", run, x)
-        base = b.let("base", b.call("where", b.call("eq", peak, -math.inf), 0, peak))
-        return peak, _total(b, "total", "sum", run, b.call("approximate_exp", b.call("sub", x, base)))
-    count = _total(b, "count", "sum", run, b.select(guard, b.literal(1, dtype), b.literal(0, dtype)))
-    share = b.call("approximate_reciprocal", b.call("maximum", count, 1))
-    mean = b.let("mean", b.call("mul", _total(b, "total", "sum", run, x), share))
-    deviation = b.select(guard, b.call("sub", x, mean), b.literal(0, dtype))
-    return mean, _total(b, "squares", "sum", run, deviation, deviation), count
+    """The state of a run alone."""
+    combiner = COMBINERS[kind]
+    assert combiner.summarize
+    missing = b.literal(combiner.identity(combiner.dtypes([element.dtype]))[0], element.dtype)
+    return combiner.summarize(b, _HeldRun(b, run, element, guard, missing))
 
 
 def carry_depth(flow: Dataflow, stage: Stage) -> int:
@@ -88,4 +90,4 @@ def scan(
     if across:
         before = total.scan_threads(carry)
         with _over(b, run):
-            b.write(result, place, combiners.combine(b, carry.kind, before, [b.read(result, place)])[0])
+            b.write(result, place, carry.combiner.combine(b, before, [b.read(result, place)])[0])

@@ -11,12 +11,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fuser.ir.combiners import COMBINERS, State
 from fuser.ir.index import ONE, ZERO, Expr, IntLike, as_expr, ceil_div, divides, minimum, product
 from fuser.ir.layout import flatten
 from fuser.ir.mask import ALWAYS, Mask, below
-from fuser.lower import combiners
 from fuser.lower.builder import Builder
-from fuser.lower.combiners import State
 from fuser.lower.kernel_ir import Buffer
 from fuser.schedule.stage import CLUSTER, THREADS
 
@@ -73,10 +72,11 @@ class Accumulator:
 
     def __init__(self, b: Builder, kind: str, parts: Sequence[Buffer]) -> None:
         self.b, self.kind, self.parts = b, kind, parts
-        self.size = parts[0].size
+        self.combiner, self.size = COMBINERS[kind], parts[0].size
 
     def identity(self) -> State:
-        return combiners.identity(self.b, self.kind, [part.dtype for part in self.parts])
+        dtypes = [part.dtype for part in self.parts]
+        return [self.b.literal(*part) for part in zip(self.combiner.identity(dtypes), dtypes)]
 
     def get(self, index: Expr) -> State:
         return [self.b.read(part, index) for part in self.parts]
@@ -86,7 +86,11 @@ class Accumulator:
             self.b.write(part, index, value, mask)
 
     def absorb(self, index: Expr, other: State, mask: Mask = ALWAYS) -> None:
-        self.set(index, combiners.combine(self.b, self.kind, self.get(index), other), mask)
+        """Combine it with another state, where `update` adds one element."""
+        self.set(index, self.combiner.combine(self.b, self.get(index), other), mask)
+
+    def update(self, index: Expr, element: State, mask: Mask = ALWAYS) -> None:
+        self.set(index, self.combiner.update(self.b, self.get(index), element), mask)
 
     def clear(self) -> None:
         with self.b.count("element", self.size) as element:

@@ -13,8 +13,8 @@ from fuser.ir.fusion import Argument, Constant
 from fuser.ir.index import ZERO, Axis, Expr, axis, product
 from fuser.ir.layout import flatten
 from fuser.ir.mask import ALWAYS, Mask
-from fuser.lower import combiners, loop_tree
 from fuser.lower import kernel_ir as ir
+from fuser.lower import loop_tree
 from fuser.lower.accumulation import carry_depth, scan, summarize
 from fuser.lower.builder import Builder
 from fuser.lower.bulk import copy_in_bulk
@@ -213,9 +213,9 @@ class Emitter:
                     )
                     return
                 operands = self._factors_of_term(stage) or operands
-                step = combiners.combine if stage.merges else combiners.update
+                step = accumulator.absorb if stage.merges else accumulator.update
                 # The guard masks the accumulation, not only the loads: exp(0) isn't 0.
-                accumulator.set(place, step(b, value.kind, accumulator.get(place), operands), guard)
+                step(place, operands, guard)
                 return
             case fusion.Running():
                 scan(b, self.indexer, stage, operands[0], self.buffers[stage][0], self._carries[stage])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from fuser.ir import ops
 from fuser.ir.fusion import Apply, Constant, Fusion, Load, Part, Reduction, Running, Store, Value
 from fuser.ir.index import Axis
 from fuser.schedule.axes import Derivations
@@ -42,7 +41,7 @@ class Dataflow:
         reduced: tuple[Axis, ...] = ()
         dtypes = [value.dtype]
         if isinstance(value, Reduction):
-            reduced, dtypes = value.over, ops.part_dtypes(value.kind, [o.dtype for o in value.operands])
+            reduced, dtypes = value.over, list(value.part_dtypes)
         stage = Stage(
             self.new_name(_label(value)),
             [*axes, *reduced],

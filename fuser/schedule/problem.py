@@ -62,7 +62,9 @@ class Traits:
         self.fusion = fusion
         self.reduced = {a for value in fusion.values if isinstance(value, Reduction) for a in value.over}
         self.scanned = {value.along for value in fusion.values if isinstance(value, Running)}
-        self.dot = next((v for v in fusion.values if isinstance(v, Reduction) and v.kind == "dot"), None)
+        self.dot = next(
+            (v for v in fusion.values if isinstance(v, Reduction) and v.combiner.is_contraction), None
+        )
         count = 4 if self.dot else 2 if self.reduced or self.scanned else main_axes
         self.main, self.sides = fusion.axes[:count], fusion.axes[count:]
         loaded = {access.argument for access in fusion.accesses if isinstance(access, Load)}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from fuser.errors import ScheduleError
-from fuser.ir.fusion import Fusion
+from fuser.ir.fusion import Fusion, Reduction
 from fuser.ir.index import ZERO, Axis, Expr, IntLike, as_expr
 from fuser.schedule import placement
 from fuser.schedule.dataflow import Dataflow
@@ -358,7 +358,7 @@ class Schedule:
         """Let a Welford or softmax reduction summarize these innermost loops before it updates its state."""
         loops = [self.axis_of(stage, ref) for ref in axes]
         is_run = all(self.flow.reduces(stage, loop) and stage.bindings.get(loop) == UNROLL for loop in loops)
-        if getattr(stage.value, "kind", None) not in ("welford", "softmax") or stage.merges:
+        if not (isinstance(stage.value, Reduction) and stage.value.combiner.summarize) or stage.merges:
             raise ScheduleError(f"can't batch axes {loops}: {stage} is no Welford or softmax reduction")
         if not is_run or stage.serial[len(stage.serial) - len(loops) :] != loops:
             raise ScheduleError(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fuser.gpu import WARP, Gpu
-from fuser.ir import ops
 from fuser.ir.fusion import Reduction
 from fuser.ir.index import Axis, Variable
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
@@ -67,7 +66,7 @@ class Columns:
 def state_bytes(traits: Traits, over: Axis) -> int:
     """Of the accumulators for one column."""
     reductions = [v for v in traits.fusion.values if isinstance(v, Reduction) and over in v.over]
-    return sum(d.itemsize for r in reductions for d in ops.part_dtypes(r.kind, [o.dtype for o in r.operands]))
+    return sum(d.itemsize for r in reductions for d in r.part_dtypes)
 
 
 def choose(problem: Problem, gpu: Gpu) -> Columns:
