@@ -70,7 +70,7 @@ def program_of(module: fx.GraphModule, phase: str, targets: Targets, refused: Co
             lambda device, product: targets(device).takes_product(product),
         )
     with scope("segment"):
-        return segment(program, lambda device, summary: targets(device).refusal(summary))
+        return segment(program, lambda device, signature: targets(device).refusal(signature))
 
 
 @keeping_subnormals()

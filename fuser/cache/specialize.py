@@ -45,7 +45,7 @@ class Specializer:
     def __init__(self, fusion: Fusion) -> None:
         self._widest = VECTOR_BYTES // min((access.dtype.itemsize for access in fusion.accesses), default=4)
         # Only strides, offsets and the lengths of runs decide whether vectors are aligned.
-        steps = {a.extent for a in fusion.axes if a.name not in ("row", "batch", "m")}
+        steps = {a.extent for a in fusion.axes if a not in fusion.outer}
         for access in fusion.accesses:
             steps.update(by_index(access.index).values(), _divisors(access.index))
         symbolic = [step for step in steps if step.is_size and step.value is None]

@@ -19,7 +19,7 @@ from fuser.ir import ops
 from fuser.ir.graph import Operand, Tensor, full
 from fuser.ir.layout import Indices
 from fuser.ir.program import Sizes
-from fuser.ir.summary import ProductSummary
+from fuser.ir.signature import ProductSummary
 
 F = TypeVar("F", bound=Callable[..., Any])
 

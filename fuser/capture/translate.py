@@ -31,7 +31,7 @@ from fuser.ir.dag import in_order
 from fuser.ir.graph import Input, Tensor, full
 from fuser.ir.index import ZERO, Expr
 from fuser.ir.program import Call, Handle, Program, Slot, Write, slots_in
-from fuser.ir.summary import ProductSummary
+from fuser.ir.signature import ProductSummary
 
 ProductPolicy = Callable[[torch.device, ProductSummary], bool]  # whether to generate it
 DETERMINISTIC = "fuser_deterministic"  # a key of a graph module's `meta`

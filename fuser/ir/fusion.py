@@ -20,6 +20,7 @@ from fuser.ir.dag import in_order
 from fuser.ir.index import Axis, Expr, Variable, resized, size
 from fuser.ir.mask import Mask
 from fuser.ir.ops import Number
+from fuser.ir.signature import Signature
 
 V = TypeVar("V", bound="Value")
 
@@ -202,11 +203,36 @@ class ValueBuilder:
 
 @dataclass(frozen=True, eq=False)
 class Fusion:
-    """`axes` lists every axis, outermost first. A kernel takes `arguments` in this order."""
+    """The work of one kernel: its stores, and through their operands all that it computes.
+
+    `axes` lists every axis, outermost first, and the kernel takes `arguments` in this order. Each of `sides`
+    is the one axis of some independent pointwise work that shares the launch (horizontal fusion).
+    Vectors aren't expected to run along the `outer` axes, so the divisors of their lengths don't matter.
+    """
 
     axes: tuple[Axis, ...]
     arguments: tuple[Argument, ...]
     stores: tuple[Store, ...]
+    sides: tuple[Axis, ...] = ()
+    outer: tuple[Axis, ...] = ()
+
+    @property
+    def domain(self) -> tuple[Axis, ...]:
+        """The axes of its own work."""
+        return tuple(a for a in self.axes if a not in self.sides)
+
+    @cached_property
+    def signature(self) -> Signature:
+        """For a fusion that segmentation made, where each reduction is over one axis."""
+        signature = Signature(self.domain)
+        for value in (value for value in self.values if value.axes.isdisjoint(self.sides)):
+            if isinstance(value, Reduction):
+                (over,) = value.over
+                signature.add(value.operands, [value], value.axes | {over}, (value.kind, over, False))
+            else:
+                scans = (value.kind, value.along, True) if isinstance(value, Running) else None
+                signature.add(value.operands, [value], value.axes, scans)
+        return signature
 
     @cached_property
     def values(self) -> list[Value]:
@@ -216,7 +242,12 @@ class Fusion:
     def structure(self) -> tuple:
         """Equal for two fusions that compute the same from their arguments."""
         numbers = {value: k for k, value in enumerate(self.values)}
-        return (self.axes, self.arguments, *(value.signature(numbers.get) for value in self.values))
+        return (
+            self.axes,
+            self.sides,
+            self.arguments,
+            *(value.signature(numbers.get) for value in self.values),
+        )
 
     @cached_property
     def accesses(self) -> list[Load | Store]:
@@ -292,7 +323,10 @@ class Fusion:
         for value in self.values:
             attributes = {name: convert(attribute) for name, attribute in value.attributes().items()}
             new[value] = replace(value, operands=tuple(new[o] for o in value.operands), **attributes)
-        return Fusion(convert(self.axes), convert(self.arguments), tuple(new[store] for store in self.stores))
+        stores = tuple(new[store] for store in self.stores)
+        return Fusion(
+            convert(self.axes), convert(self.arguments), stores, convert(self.sides), convert(self.outer)
+        )
 
     def __str__(self) -> str:
         names = {value: f"v{k}" for k, value in enumerate(self.values)}

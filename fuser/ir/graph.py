@@ -127,11 +127,15 @@ class Pointwise(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Tensor):
-    """One part of a reduction over `dims`, which the result lacks."""
+    """One part of a reduction over `dims`, which the result lacks.
+
+    In a matrix product, `own_dims` has for each operand the dimension along which it alone varies.
+    """
 
     kind: str
     dims: tuple[int, ...]
     part: int
+    own_dims: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -326,7 +330,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
         raise ScheduleError(f"a dot needs matrices of one dtype and batch shape: got {a} and {b}")
     *batch, m, n, k = identity(shape)
     operands = relayout(a, shape, (*batch, m, k)), relayout(b, shape, (*batch, n, k))
-    return Reduce(shape[:-1], torch.float32, operands, "dot", (len(shape) - 1,), 0)
+    return Reduce(shape[:-1], torch.float32, operands, "dot", (a.rank,), 0, (a.rank - 2, a.rank - 1))
 
 
 def is_dot(tensor: Tensor) -> bool:

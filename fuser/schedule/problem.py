@@ -54,19 +54,19 @@ def clamp(value: int, low: int, high: int) -> int:
 
 
 class Traits:
-    """`main` are the axes of the kernel's own work; each of `sides` is the axis of some work that rides
-    along.
+    """The facts about a fusion that heuristics ask for, each found once.
+
+    `main` is its iteration domain, and `sides` has the axes of the work that merely shares its launch.
     """
 
-    def __init__(self, fusion: Fusion, main_axes: int = 1) -> None:
+    def __init__(self, fusion: Fusion) -> None:
         self.fusion = fusion
         self.reduced = {a for value in fusion.values if isinstance(value, Reduction) for a in value.over}
         self.scanned = {value.along for value in fusion.values if isinstance(value, Running)}
         self.dot = next(
             (v for v in fusion.values if isinstance(v, Reduction) and v.combiner.is_contraction), None
         )
-        count = 4 if self.dot else 2 if self.reduced or self.scanned else main_axes
-        self.main, self.sides = fusion.axes[:count], fusion.axes[count:]
+        self.main, self.sides = fusion.domain, fusion.sides
         loaded = {access.argument for access in fusion.accesses if isinstance(access, Load)}
         self.works_in_place = any(store.argument in loaded for store in fusion.stores)
         self._in_rows: dict[Expr, Traits] = {}
@@ -123,7 +123,7 @@ class Traits:
         """Those of a pointwise fusion whose flat axis is cut into rows."""
         if width not in self._in_rows:
             row, col = axis("row", self.main[0].extent // width), axis("col", width)
-            self._in_rows[width] = Traits(self.fusion.with_split_axis(self.main[0], row, col), 2)
+            self._in_rows[width] = Traits(self.fusion.with_split_axis(self.main[0], row, col))
         return self._in_rows[width]
 
     @cached_property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fuser.ir.dag import in_order
-from fuser.ir.fusion import Argument, Fusion, Load, Store, Value
+from fuser.ir.fusion import Argument, Fusion, Load, Reduction, Running, Store, Value
 from fuser.ir.graph import Input, Reduce, Scan, Scatter, Tensor
 from fuser.ir.index import Axis, axis
 from fuser.ir.instantiate import Instantiator, span_of
@@ -16,7 +16,10 @@ from fuser.segment.units import Unit, UnitMaker
 
 
 class Assembler:
-    """`is_needed` says whether a root's buffer is read outside the group, `is_fresh` whether it is new."""
+    """Makes one group's fusion. A root that only the group reads stays a value, and is never stored.
+
+    `is_needed` says whether a root's buffer is read outside the group, `is_fresh` whether it is new.
+    """
 
     def __init__(
         self, maker: UnitMaker, is_needed: Callable[[Input], bool], is_fresh: Callable[[Input], bool]
@@ -33,15 +36,19 @@ class Assembler:
         axes: list[Axis] = []
         for number, part in enumerate((group, *group.sides)):
             renamed = {old: axis(f"side{number}", old.extent) if number else old for old in part.axes}
-            values = {old: new.expr for old, new in renamed.items()}
+            moved = {old: new.expr for old, new in renamed.items()}
             axes += renamed.values()
             for unit, placement in part.members.items():
-                self._add(unit, Placement(substitute_all(placement.indices, values), placement.over), axes)
+                self._add(unit, Placement(substitute_all(placement.indices, moved), placement.over), axes)
         stores = tuple(self.stores)
-        used = {value.argument for value in in_order(list[Value](stores)) if isinstance(value, Load | Store)}
+        values = in_order(list[Value](stores))
+        used = {value.argument for value in values if isinstance(value, Load | Store)}
         ordered = sorted(self.arguments.items(), key=lambda item: item[1].rank)
         arguments = {buffer: argument for buffer, argument in ordered if argument in used}
-        return Fusion(tuple(axes), tuple(arguments.values()), stores), tuple(arguments)
+        # If simplification left no accumulation, the first axis alone is spread, as a pointwise kernel's is.
+        own = len(group.axes) if any(isinstance(value, Reduction | Running) for value in values) else 1
+        fusion = Fusion(tuple(axes), tuple(arguments.values()), stores, tuple(axes[own:]), group.outer)
+        return fusion, tuple(arguments)
 
     def _argument(self, buffer: Input) -> Argument:
         if buffer not in self.arguments:

@@ -1,25 +1,29 @@
 """Groups of units that share a kernel, and the test of whether two can become one.
 
-A group loops over one flat axis, or if it reduces, over two: `row`, and `col`, which is inner in memory.
-A matrix product has four: `batch`, `m`, `n` and `k`. Every member's indices are expressions in those axes.
+A group has one iteration domain, and every member's indices are expressions in its axes. Dimensions that
+are treated alike coalesce into one axis: pointwise work has one, a reduction two (kept and reduced), and a
+matrix product four (shared by the operands, each operand's own, and reduced). A merge writes the guest's
+indices in the host's axes, and may add those that the host lacks, so attention has five.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fuser.ir.graph import Input, Scan, is_dot
-from fuser.ir.index import ONE, Axis, Expr, Variable, axis, product
+from fuser.ir.graph import Input, Reduce, Scan
+from fuser.ir.index import ONE, ZERO, Axis, Expr, Variable, axis, product
 from fuser.ir.layout import Indices, at, dense_strides, offset_of, substitute_all, unflatten
 from fuser.ir.program import Sizes
-from fuser.ir.summary import Summary
+from fuser.ir.signature import Signature
 from fuser.segment.matching import match
 from fuser.segment.units import Unit, memory_order
 
 MAX_TENSORS = 1200  # NVRTC's time grows faster than the source
 MAX_UNITS = 48
 MAX_BUFFERS = 160  # a launch takes 4 KiB of parameters
+
+AXIS_NAMES = {1: ("i",), 2: ("row", "col"), 4: ("batch", "m", "n", "k")}  # only for people to read
 
 Touches = dict[Input, dict[Expr | None, None]]  # the offsets in order, as a set
 
@@ -38,9 +42,14 @@ class Placement:
 
 @dataclass(eq=False)
 class Group:
-    """`sides` are unrelated pointwise groups that ride along in the same launch."""
+    """Units that will become one kernel, with the offsets at which they touch each buffer.
+
+    `sides` are independent pointwise groups that share its launch (horizontal fusion).
+    `outer` becomes that of its Fusion.
+    """
 
     axes: tuple[Axis, ...]
+    outer: tuple[Axis, ...]
     members: dict[Unit, Placement]
     reads: Touches
     writes: Touches
@@ -48,7 +57,7 @@ class Group:
 
     @property
     def is_pointwise(self) -> bool:
-        return len(self.axes) == 1
+        return not any(placement.over for placement in self.members.values())
 
     @property
     def numel(self) -> Expr:
@@ -64,23 +73,30 @@ def is_too_large(units: list[Unit]) -> bool:
     return len(buffers) > MAX_BUFFERS or sum(len(unit.inlined) + 1 for unit in units) > MAX_TENSORS
 
 
+def _coalesced(unit: Unit) -> tuple[list[Sequence[int]], int]:
+    """The dimensions that make up each axis, outermost first, and how many of those axes are outer."""
+    root = unit.tensors[0]
+    own = root.own_dims if unit.accumulates and isinstance(root, Reduce) else ()
+    order = [dim for dim in unit.order if unit.shape[dim] != ONE]
+    accumulated = [dim for dim in order if dim in unit.accumulates]
+    shared = [dim for dim in order if dim not in (*accumulated, *own)]
+    runs: list[Sequence[int]] = [shared, *([dim] for dim in own)]
+    if accumulated:
+        # It is innermost if memory has it so. A product's operands each have an order of their own.
+        runs.insert(len(runs) if own or order[-1] in accumulated else 0, accumulated)
+    return runs, len(runs) - max(len(own), 1)
+
+
 def group_of(unit: Unit, hints: Sizes, bases: dict[Input, Input]) -> Group:
     """`bases` has the input that each eagerly made view shares memory with."""
-    order = [dim for dim in unit.order if unit.shape[dim] != ONE]
-    reduced = [dim for dim in order if dim in unit.accumulates]
-    kept = [dim for dim in order if dim not in reduced]
-    runs = {"i": kept} if not reduced else dict(zip(("row", "col"), (kept, reduced)))
-    if reduced and order[-1] not in reduced:
-        runs = {"row": reduced, "col": kept}
-    if unit.accumulates and is_dot(unit.tensors[0]):
-        *batch, m, n, _ = range(len(unit.shape))
-        runs = {"batch": batch, "m": [m], "n": [n], "k": reduced}
+    runs, outer = _coalesced(unit)
     axes, over = [], None
-    indices = [axis("", 1).expr] * len(unit.shape)
-    for name, dims in runs.items():
+    indices = [ZERO] * len(unit.shape)
+    for name, dims in zip(AXIS_NAMES[len(runs)], runs):
         extents = [unit.shape[dim] for dim in dims]
         axes.append(axis(name, product(extents)))
-        over = axes[-1] if dims is reduced else over
+        if any(dim in unit.accumulates for dim in dims):
+            over = axes[-1]
         for dim, index in zip(dims, unflatten(axes[-1].expr, extents)):
             indices[dim] = index
     here = at(unit.shape, indices)
@@ -96,18 +112,21 @@ def group_of(unit: Unit, hints: Sizes, bases: dict[Input, Input]) -> Group:
         return found
 
     members = {unit: Placement(tuple(indices), over)}
-    return Group(tuple(axes), members, touches(unit.reads), touches(unit.writes))
+    return Group(tuple(axes), tuple(axes[:outer]), members, touches(unit.reads), touches(unit.writes))
 
 
 class Merger:
-    """`refusal` asks the target's schedulers; `position` orders units so that producers come first."""
+    """Decides whether two groups can share a kernel: it tests what is legal, and asks the target the rest.
+
+    `refusal` asks the target's schedulers; `position` orders units so that producers come first.
+    """
 
     def __init__(
         self,
         hints: Sizes,
         position: dict[Unit, int],
         inputs: set[Input],
-        refusal: Callable[[Summary], str | None],
+        refusal: Callable[[Signature], str | None],
     ) -> None:
         self.hints, self.position, self.inputs, self.refusal = hints, position, inputs, refusal
 
@@ -115,17 +134,21 @@ class Merger:
         """The merged group, or the reason why there is none."""
         if len(a.members) + len(b.members) > MAX_UNITS or is_too_large(a.units + b.units):
             return "the kernel would be too large"
-        host, guest = sorted((a, b), key=lambda g: (g.is_pointwise, -len(g.members)))
-        reason = "their loops can't be lined up"
-        for values in self._alignments(host, guest):
-            merged = _combine(host, guest, values, self.position)
-            if merged is None:
-                reason = "they reduce over different axes"
-            elif not (reason := _hazard(merged, host, guest) or self._unschedulable(merged) or ""):
-                return merged
-        return reason
+        host, guest = sorted((a, b), key=lambda g: (-len(g.axes), -len(g.members)))
+        reason = None
+        # Pointwise work has no loop worth adding: along a new axis it would only repeat the host's work.
+        for may_add_axes in (False,) if guest.is_pointwise else (False, True):
+            latest = None
+            for values in self._alignments(host, guest, may_add_axes):
+                merged = _combine(host, guest, values, self.position)
+                if merged is None:
+                    latest = "they reduce over different axes"
+                elif not (latest := _hazard(merged, host, guest) or self._objection(merged)):
+                    return merged
+            reason = reason or latest
+        return reason or "their loops can't be lined up"
 
-    def _alignments(self, host: Group, guest: Group) -> Iterator[dict[Variable, Expr]]:
+    def _alignments(self, host: Group, guest: Group, add_axes: bool) -> Iterator[dict[Variable, Expr]]:
         theirs, ours = guest.reads | guest.writes, host.reads | host.writes
         shared = [buffer for buffer in theirs if buffer in ours]
         shared.sort(key=lambda buffer: -buffer.numel.evaluate(self.hints))
@@ -134,81 +157,40 @@ class Merger:
             for guest_offset in list(theirs[buffer])[:2]:
                 for host_offset in list(ours[buffer])[:2]:
                     if guest_offset is not None and host_offset is not None:
-                        values = match(guest.axes, guest_offset, host.axes, host_offset, buffer.numel)
+                        values = match(
+                            guest.axes, guest_offset, host.axes, host_offset, buffer.numel, add_axes
+                        )
                         if values and values not in tried:
                             tried.append(values)
                             yield values
 
-    def _unschedulable(self, group: Group) -> str | None:
-        if group.is_pointwise:
-            one_each = all(placement.axes == group.axes[0].expr.axes for placement in group.members.values())
-            return None if one_each else "their sizes differ"
-        if any(unit.accumulates and is_dot(unit.tensors[0]) for unit in group.members):
-            first, *rest = sorted(group.members.values(), key=lambda placement: not placement.over)
-            result = first.axes - {first.over}
-            is_epilogue = (
-                first.over and len(group.axes) == 4 and all(p.axes == result and not p.over for p in rest)
-            )
-            if not is_epilogue:
-                return "a matrix product takes only pointwise work on its result"
-            # Where k is split, only work on the result waits for the other blocks.
-            if any(unit.target in self.inputs for unit in _before_accumulation(group)):
-                return "other blocks might still read what it overwrites"
-            return None
-        reduced_before: dict[Input, frozenset[Axis]] = {}
-        reduced, scanned, needed_again = set[Axis](), set[Axis](), set[Axis]()
+    def _objection(self, group: Group) -> str | None:
+        signature = Signature(group.axes, self.hints)
         for unit, placement in group.members.items():
-            upstream = frozenset().union(*(reduced_before.get(buffer, ()) for buffer, _ in unit.reads))
-            needed_again |= upstream & placement.axes
-            if placement.over and isinstance(unit.tensors[0], Scan):
-                scanned.add(placement.over)
-            elif placement.over:
-                reduced.add(placement.over)
-                upstream |= {placement.over}
-            reduced_before.update((buffer, upstream) for buffer, _ in unit.writes)
-            lacking = {a for a in group.axes if a.extent != ONE} - placement.axes
-            if not lacking <= upstream:
-                # Blocks along an axis that nothing upstream reduces don't wait for each other.
-                if unit.target in self.inputs:
-                    return "other blocks might still read what it overwrites"
-                if not lacking <= {p.over for p in group.members.values()}:
-                    return "it would be repeated for every row"
-        row, col = group.axes
-        names = [frozenset(a.name for a in axes) for axes in (reduced, scanned, needed_again)]
-        extents = (row.extent.evaluate(self.hints), col.extent.evaluate(self.hints))
-        return self.refusal(Summary(*extents, col.extent.value is not None, *names))
-
-
-def _before_accumulation(group: Group) -> Iterator[Unit]:
-    """The members that use no result of the group's reductions."""
-    results: set[Input] = set()
-    for unit, placement in group.members.items():
-        if placement.over or any(buffer in results for buffer, _ in unit.reads):
-            results.update(buffer for buffer, _ in unit.writes)
-        else:
-            yield unit
+            root, accumulates = unit.tensors[0], None
+            if placement.over and isinstance(root, Reduce | Scan):
+                accumulates = root.kind, placement.over, isinstance(root, Scan)
+            reads, writes = ([buffer for buffer, _ in touches] for touches in (unit.reads, unit.writes))
+            work = signature.add(reads, writes, placement.axes, accumulates)
+            # Blocks along an axis wait for each other only through a reduction over it.
+            if unit.target in self.inputs and signature.lacked_by(work) - work.reduced_before:
+                return "other blocks might still read what it overwrites"
+        return self.refusal(signature)
 
 
 def _combine(
     host: Group, guest: Group, values: dict[Variable, Expr], position: dict[Unit, int]
 ) -> Group | None:
-    new_axis: dict[Axis | None, Axis | None] = {None: None}
-    if not guest.is_pointwise:
-        for old in guest.axes:
-            same = [a for a in host.axes if a.extent == old.extent and a.expr.axes == values[old].axes]
-            if not same:
-                return None
-            new_axis[old] = same[0]
+    """None unless each axis that the guest accumulates over becomes one whole axis."""
+    added = {new: old for old in guest.axes for new in values[old].axes if new not in host.axes}
+    axes = (*host.axes, *added)
     members = dict(host.members)
     for unit, placement in guest.members.items():
-        over = new_axis[placement.over]
-        if (
-            placement.over
-            and over
-            and isinstance(unit.tensors[0], Scan)
-            and values[placement.over] != over.expr
-        ):
-            return None
+        over = None
+        if old := placement.over:
+            over = next((a for a in axes if a.extent == old.extent and a.expr.axes == values[old].axes), None)
+            if over is None or (isinstance(unit.tensors[0], Scan) and values[old] != over.expr):
+                return None  # a scan must also keep its direction
         members[unit] = Placement(substitute_all(placement.indices, values), over)
 
     def joined(ours: Touches, theirs: Touches) -> Touches:
@@ -216,7 +198,8 @@ def _combine(
         return ours | {buffer: ours.get(buffer, {}) | offsets for buffer, offsets in moved.items()}
 
     members = dict(sorted(members.items(), key=lambda member: position[member[0]]))
-    return Group(host.axes, members, joined(host.reads, guest.reads), joined(host.writes, guest.writes))
+    outer = (*host.outer, *(new for new, old in added.items() if old in guest.outer))
+    return Group(axes, outer, members, joined(host.reads, guest.reads), joined(host.writes, guest.writes))
 
 
 def _hazard(merged: Group, a: Group, b: Group) -> str | None:

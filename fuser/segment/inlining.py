@@ -26,7 +26,7 @@ from fuser.ir.graph import (
 )
 from fuser.ir.layout import axes_of
 from fuser.ir.program import Sizes
-from fuser.ir.summary import PACKED_SHARE
+from fuser.ir.signature import PACKED_SHARE
 
 MAX_DEPTH = 60  # inlining recurses
 MAX_WORK = 400

@@ -11,7 +11,7 @@ import torch
 
 from fuser.ir.graph import Input
 from fuser.ir.program import Call, Program, Segment, Write
-from fuser.ir.summary import Summary
+from fuser.ir.signature import Signature
 from fuser.segment.assemble import Assembler
 from fuser.segment.contraction import Contraction
 from fuser.segment.groups import Group, Merger, group_of, is_too_large
@@ -21,7 +21,7 @@ from fuser.segment.units import Unit
 NEAREST_READERS = 4  # pairing all readers of a buffer would be quadratic
 MAX_SIDES = 24
 
-Refusal = Callable[[torch.device, Summary], str | None]
+Refusal = Callable[[torch.device, Signature], str | None]
 
 
 def segment(program: Program, refusal: Refusal) -> Program:
@@ -101,8 +101,8 @@ class _Segmenter:
             if len(self.dag.graph) == groups:
                 return
 
-    def _refusal_on(self, unit: Unit) -> Callable[[Summary], str | None]:
-        return lambda summary: self.refusal(_device(unit), summary)
+    def _refusal_on(self, unit: Unit) -> Callable[[Signature], str | None]:
+        return lambda signature: self.refusal(_device(unit), signature)
 
     def _replace(self, a: Group, b: Group, merged: Group) -> None:
         self.dag.merge(a, b, merged)

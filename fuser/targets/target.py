@@ -12,7 +12,7 @@ import torch
 from fuser.ir.index import IntLike
 from fuser.ir.launch import Binary, ByValue, Launch, LaunchSpec, MappedTensor, Pointer, Source
 from fuser.ir.probe import Probe
-from fuser.ir.summary import ProductSummary, Summary
+from fuser.ir.signature import ProductSummary, Signature
 from fuser.lower.kernel_ir import Buffer, HostValue, Kernel
 from fuser.lower.parameters import divider
 from fuser.options import Options
@@ -60,7 +60,7 @@ class Target(ABC):
     portable_options: dict[str, Any]
 
     @abstractmethod
-    def refusal(self, summary: Summary) -> str | None:
+    def refusal(self, signature: Signature) -> str | None:
         """Why no scheduler would make a good kernel of some work."""
 
     def takes_product(self, product: ProductSummary) -> bool:

@@ -7,7 +7,7 @@ import torch
 from fuser.capture.registry import Site, Unsupported, as_tensor, aten, lowers
 from fuser.ir.graph import Input, Operand, Tensor, dot
 from fuser.ir.relayouts import permute
-from fuser.ir.summary import PACKED_SHARE, ProductSummary
+from fuser.ir.signature import PACKED_SHARE, ProductSummary
 
 MAX_DECODING_NODES = 64
 

@@ -8,14 +8,13 @@ import torch
 
 from fuser.ir.launch import LaunchSpec, Source
 from fuser.ir.probe import Probe
-from fuser.ir.summary import Summary
+from fuser.ir.signature import Signature
 from fuser.lower import kernel_ir as ir
 from fuser.lower.parameters import collect_parameters
 from fuser.lower.passes import Pass, lower
 from fuser.options import Options
 from fuser.schedule.problem import Heuristic, Problem
 from fuser.schedule.schedule import Schedule
-from fuser.targets.cpu import schedulers
 from fuser.targets.cpu.compiler import Llvm
 from fuser.targets.cpu.description import Cpu, host_cpu
 from fuser.targets.cpu.launcher import CpuLauncher, CpuLaunchSpec
@@ -24,6 +23,7 @@ from fuser.targets.cpu.passes.steady_state import split_steady_state
 from fuser.targets.cpu.passes.task_memory import plan_task_memory
 from fuser.targets.cpu.passes.transposes import transpose_in_registers
 from fuser.targets.cpu.printer.kernel import footprint, print_llvm
+from fuser.targets.cpu.schedulers import SCHEDULERS
 from fuser.targets.cpu.schedulers.neighbours import neighbours
 from fuser.targets.target import Compiler, Target, parameters
 
@@ -46,11 +46,11 @@ class CpuTarget(Target):
         self.options, self.cpu, self.portable_options = options, described or host_cpu(), {"target": "auto"}
         self.launcher = CpuLauncher(self.cpu, options)
 
-    def refusal(self, summary: Summary) -> str | None:
-        return schedulers.refusal(summary, self.cpu)
+    def refusal(self, signature: Signature) -> str | None:
+        return SCHEDULERS.refusal(signature, self.cpu)
 
     def choose(self, problem: Problem) -> Heuristic:
-        return schedulers.choose(problem, self.cpu)
+        return SCHEDULERS.choose(problem, self.cpu)
 
     def neighbours(self, chosen: Heuristic) -> Iterable[Heuristic]:
         return neighbours(chosen)

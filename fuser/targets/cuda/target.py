@@ -9,7 +9,7 @@ import torch
 from fuser.gpu import WARP
 from fuser.ir.launch import LaunchSpec, Source
 from fuser.ir.probe import Probe
-from fuser.ir.summary import ProductSummary, Summary
+from fuser.ir.signature import ProductSummary, Signature
 from fuser.lower.kernel_ir import Kernel
 from fuser.lower.parameters import collect_parameters
 from fuser.lower.passes import Pass, lower
@@ -18,7 +18,6 @@ from fuser.options import Options
 from fuser.schedule.problem import Heuristic, Problem
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import BLOCKS, CLUSTER, THREADS
-from fuser.targets.cuda import schedulers
 from fuser.targets.cuda.launcher import DriverLauncher
 from fuser.targets.cuda.limits import check_limits
 from fuser.targets.cuda.nvrtc import Nvrtc
@@ -28,6 +27,7 @@ from fuser.targets.cuda.passes.pipelining import pipeline
 from fuser.targets.cuda.passes.vectorize import vectorize
 from fuser.targets.cuda.passes.workspace import plan_workspace
 from fuser.targets.cuda.printer.kernel import print_cuda
+from fuser.targets.cuda.schedulers import SCHEDULERS
 from fuser.targets.cuda.schedulers.matmul.policy import is_worth_generating
 from fuser.targets.cuda.schedulers.neighbours import neighbours
 from fuser.targets.cuda.simulated import SimulatedLauncher
@@ -57,14 +57,14 @@ class CudaTarget(Target):
         self.arch, self.portable_options = self.gpu.arch, {"target": "sim", "arch": self.gpu}
         self._overlaps = options.overlap_launches and self.gpu.capability >= 90
 
-    def refusal(self, summary: Summary) -> str | None:
-        return schedulers.refusal(summary, self.gpu)
+    def refusal(self, signature: Signature) -> str | None:
+        return SCHEDULERS.refusal(signature, self.gpu)
 
     def takes_product(self, product: ProductSummary) -> bool:
         return is_worth_generating(product, self.gpu, self.options.matmul)
 
     def choose(self, problem: Problem) -> Heuristic:
-        return schedulers.choose(problem, self.gpu)
+        return SCHEDULERS.choose(problem, self.gpu)
 
     def neighbours(self, chosen: Heuristic) -> Iterable[Heuristic]:
         return neighbours(chosen)

@@ -6,8 +6,17 @@ is scratch that stays in the core's cache.
 
 from __future__ import annotations
 
-from fuser.ir.summary import Summary
+from fuser.ir.signature import Signature
 from fuser.schedule.problem import Heuristic, Problem
+from fuser.schedule.schedulers import (
+    INNER_REDUCTION,
+    OUTER_REDUCTION,
+    POINTWISE,
+    REDUCTIONS_BOTH_WAYS,
+    SCAN,
+    Scheduler,
+    Schedulers,
+)
 from fuser.targets.cpu.description import Cpu
 from fuser.targets.cpu.schedulers import both_ways, columns, pointwise, rows, scan, transpose
 
@@ -16,31 +25,43 @@ MAX_NORMALIZED_COLUMN = 4096
 MIN_VECTOR_ROW = 8  # a shorter row is reduced by one lane
 
 
-def refusal(summary: Summary, cpu: Cpu) -> str | None:
-    """Why no scheduler would make a good kernel of it."""
-    if summary.scanned and len(summary.scanned) + len(summary.reduced) > 1:
-        return "a scan shares its kernel only with pointwise work"
-    if len(summary.reduced) == 2:
-        if "row" in summary.needed_again or not summary.cols_are_static or summary.cols > both_ways.MAX_COLS:
-            return "rows and columns are reduced together only while a row of fixed length fits the cache"
-    elif "col" in summary.needed_again and summary.cols > MAX_LONE_ROW and summary.rows < cpu.cores:
+def _long_rows(signature: Signature, cpu: Cpu) -> str | None:
+    count, length = map(signature.extent, signature.axes)
+    if signature.needed_again and length > MAX_LONE_ROW and count < cpu.cores:
         return "the rows are too long and too few for one core each to reduce and then use"
-    elif "row" in summary.needed_again and summary.rows > MAX_NORMALIZED_COLUMN:
+    return None
+
+
+def _long_columns(signature: Signature, cpu: Cpu) -> str | None:
+    length, _ = map(signature.extent, signature.axes)
+    if signature.needed_again and length > MAX_NORMALIZED_COLUMN:
         return "the columns are too long to stay in the cache between passes"
     return None
 
 
-def choose(problem: Problem, cpu: Cpu) -> Heuristic:
-    traits = problem.traits
-    if traits.scanned:
-        return scan.choose(problem, cpu)
-    if not traits.reduced:
-        return transpose.choose(problem, cpu) or pointwise.choose(problem, cpu)
-    if len(traits.reduced) == 2:
-        return both_ways.choose(problem, cpu)
-    row, col = traits.main
-    if row in traits.reduced:
-        return columns.choose(problem, cpu, row, col)
-    if problem.extent(col) < MIN_VECTOR_ROW <= problem.extent(row):
-        return columns.choose(problem, cpu, col, row)
-    return rows.choose(problem, cpu)
+def _rows_beyond_the_cache(signature: Signature, cpu: Cpu) -> str | None:
+    row, col = signature.axes
+    if row in signature.needed_again or col.extent.value is None or col.extent.value > both_ways.MAX_COLS:
+        return "rows and columns are reduced together only while a row of fixed length fits the cache"
+    return None
+
+
+def _short_rows(problem: Problem, cpu: Cpu) -> Heuristic | None:
+    row, col = problem.traits.main
+    is_short = problem.extent(col) < MIN_VECTOR_ROW <= problem.extent(row)
+    return columns.choose(problem, cpu, col, row) if is_short else None
+
+
+SCHEDULERS = Schedulers[Cpu](
+    Scheduler(POINTWISE, transpose.choose),
+    Scheduler(POINTWISE, pointwise.choose),
+    Scheduler(INNER_REDUCTION, _short_rows, _long_rows),
+    Scheduler(INNER_REDUCTION, rows.choose, _long_rows),
+    Scheduler(
+        OUTER_REDUCTION,
+        lambda problem, cpu: columns.choose(problem, cpu, *problem.traits.main),
+        _long_columns,
+    ),
+    Scheduler(REDUCTIONS_BOTH_WAYS, both_ways.choose, _rows_beyond_the_cache),
+    Scheduler(SCAN, scan.choose),
+)

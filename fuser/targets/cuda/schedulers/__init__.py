@@ -3,8 +3,18 @@
 from __future__ import annotations
 
 from fuser.gpu import Gpu
-from fuser.ir.summary import Summary
+from fuser.ir.signature import Signature
 from fuser.schedule.problem import Heuristic, Problem
+from fuser.schedule.schedulers import (
+    INNER_REDUCTION,
+    OUTER_REDUCTION,
+    POINTWISE,
+    PRODUCT,
+    REDUCTIONS_BOTH_WAYS,
+    SCAN,
+    Scheduler,
+    Schedulers,
+)
 from fuser.targets.cuda.schedulers import (
     both_ways,
     columns,
@@ -21,40 +31,41 @@ MAX_NORMALIZED_COLUMN = 8192
 MAX_KEPT_STATISTICS_ROW = 8192
 
 
-def refusal(summary: Summary, gpu: Gpu) -> str | None:
-    """Why no scheduler would make a good kernel of it."""
-    if summary.scanned and len(summary.scanned) + len(summary.reduced) > 1:
-        return "a scan shares its kernel only with pointwise work"
-    if len(summary.reduced) == 2:
-        if "row" in summary.needed_again or not summary.cols_are_static or summary.cols > both_ways.MAX_COLS:
-            return "rows and columns are reduced together only if a row of fixed length fits in registers"
-    elif "col" in summary.needed_again and summary.cols > MAX_NORMALIZED_ROW:
+def _long_rows(signature: Signature, gpu: Gpu) -> str | None:
+    _, length = map(signature.extent, signature.axes)
+    if signature.needed_again and length > MAX_NORMALIZED_ROW:
         return "the rows are too long for one block to reduce and then use"
-    elif (
-        "row" in summary.needed_again and summary.rows > MAX_NORMALIZED_COLUMN and summary.cols < 16 * gpu.sms
-    ):
+    return None
+
+
+def _long_columns(signature: Signature, gpu: Gpu) -> str | None:
+    length, count = map(signature.extent, signature.axes)
+    if signature.needed_again and length > MAX_NORMALIZED_COLUMN and count < 16 * gpu.sms:
         return "the columns are too long and too few for one block to reduce and then use"
     return None
 
 
-def choose(problem: Problem, gpu: Gpu) -> Heuristic:
-    traits = problem.traits
-    if traits.dot:
-        return matmul.choose(problem, gpu)
-    if traits.scanned:
-        return scan.choose(problem)
-    if not traits.reduced:
-        return transpose.choose(problem, gpu) or pointwise.choose(problem, gpu)
-    if len(traits.reduced) == 2:
-        return both_ways.choose(problem, gpu)
-    row, col = traits.main
-    if row in traits.reduced:
-        return columns.choose(problem, gpu)
-    # The statistics of a softmax, without the softmax itself, stream. Short rows still do better in
-    # registers.
+def _rows_beyond_the_registers(signature: Signature, gpu: Gpu) -> str | None:
+    row, col = signature.axes
+    if row in signature.needed_again or col.extent.value is None or col.extent.value > both_ways.MAX_COLS:
+        return "rows and columns are reduced together only if a row of fixed length fits in registers"
+    return None
+
+
+def _kept_rows(problem: Problem, gpu: Gpu) -> Heuristic | None:
+    traits, (_, col) = problem.traits, problem.traits.main
+    # A softmax's statistics alone can stream, though short rows still do better in registers.
     streams = problem.extent(col) > MAX_KEPT_STATISTICS_ROW and not traits.online.is_needed_again(col)
-    return (
-        persistent.choose(problem, gpu)
-        if traits.is_needed_again(col) and not streams
-        else rows.choose(problem, gpu)
-    )
+    return persistent.choose(problem, gpu) if traits.is_needed_again(col) and not streams else None
+
+
+SCHEDULERS = Schedulers[Gpu](
+    Scheduler(POINTWISE, transpose.choose),
+    Scheduler(POINTWISE, pointwise.choose),
+    Scheduler(INNER_REDUCTION, _kept_rows, _long_rows),
+    Scheduler(INNER_REDUCTION, rows.choose, _long_rows),
+    Scheduler(OUTER_REDUCTION, columns.choose, _long_columns),
+    Scheduler(REDUCTIONS_BOTH_WAYS, both_ways.choose, _rows_beyond_the_registers),
+    Scheduler(SCAN, lambda problem, gpu: scan.choose(problem)),
+    Scheduler(PRODUCT, matmul.choose),
+)

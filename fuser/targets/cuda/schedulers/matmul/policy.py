@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from fuser.gpu import Gpu
-from fuser.ir.summary import ProductSummary
+from fuser.ir.signature import ProductSummary
 
 FLOPS_PER_BYTE = 150  # at which tensor cores and memory balance: an A100's, so low for newer GPUs
 SHARE_OF_CUBLAS = 0.4  # of its FLOP rate, taken for a kernel that also decodes

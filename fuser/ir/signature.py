@@ -1,0 +1,111 @@
+"""What a target is told about a kernel, so that its schedulers can accept it or say why not."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from fuser.ir.combiners import COMBINERS
+from fuser.ir.index import Axis, Variable
+
+PACKED_SHARE = 0.6  # an operand counts as packed if it is decoded from less than this share of its bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """One computation of a kernel: the axes that it loops over, and the accumulations that it depends on."""
+
+    axes: frozenset[Axis]
+    predecessors: frozenset[Accumulation]
+
+    @property
+    def reduced_before(self) -> set[Axis]:
+        return {earlier.over for earlier in self.predecessors if not earlier.is_scan}
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulation(Work):
+    """A reduction or a scan `over` one axis. Its `kind` names a combiner."""
+
+    kind: str
+    over: Axis
+    is_scan: bool
+
+    @property
+    def kept(self) -> frozenset[Axis]:
+        return self.axes - {self.over}
+
+    @property
+    def is_contraction(self) -> bool:
+        return COMBINERS[self.kind].is_contraction
+
+
+@dataclass
+class Signature:
+    """A kernel's iteration domain, and how its work uses each axis. `axes` go from the outermost.
+
+    A softmax of rows has the axes (row, col), a maximum over col, a sum over col whose predecessor is the
+    maximum, and pointwise work after both. `example` has values for the sizes, during segmentation.
+    """
+
+    axes: tuple[Axis, ...]
+    example: Mapping[Variable, int] = field(default_factory=dict)
+    work: list[Work] = field(default_factory=list)
+    _upstream: dict[Hashable, frozenset[Accumulation]] = field(default_factory=dict, repr=False)
+
+    def add(
+        self,
+        reads: Iterable[Hashable],
+        writes: Iterable[Hashable],
+        axes: frozenset[Axis],
+        accumulates: tuple[str, Axis, bool] | None = None,
+    ) -> Work:
+        """Producers come first. `accumulates` has the kind, the axis, and whether it is a scan."""
+        upstream = frozenset[Accumulation]().union(*(self._upstream.get(read, ()) for read in reads))
+        work = Accumulation(axes, upstream, *accumulates) if accumulates else Work(axes, upstream)
+        self._upstream.update(
+            dict.fromkeys(writes, upstream | {work} if isinstance(work, Accumulation) else upstream)
+        )
+        self.work.append(work)
+        return work
+
+    def extent(self, of: Axis) -> int:
+        return of.extent.evaluate(self.example)
+
+    def lacked_by(self, work: Work) -> frozenset[Axis]:
+        """The axes along which the work doesn't vary, less those of length 1."""
+        return frozenset[Axis]().union(*(a.expr.axes for a in self.axes)) - work.axes
+
+    @property
+    def accumulations(self) -> list[Accumulation]:
+        return [work for work in self.work if isinstance(work, Accumulation)]
+
+    @property
+    def reduced(self) -> set[Axis]:
+        return {work.over for work in self.accumulations if not work.is_scan}
+
+    @property
+    def scanned(self) -> set[Axis]:
+        return {work.over for work in self.accumulations if work.is_scan}
+
+    @property
+    def needed_again(self) -> set[Axis]:
+        """The axes that take another pass: some work loops over them after a reduction over them."""
+        return {a for work in self.work for a in work.axes & work.reduced_before}
+
+
+@dataclass(frozen=True)
+class ProductSummary:
+    """A matrix product at example sizes, which a target may generate or leave to the library.
+
+    A quantized operand is decoded from `packed_bytes` of integers.
+    """
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype
+    packed_bytes: tuple[int | None, int | None]

@@ -1,0 +1,118 @@
+"""A target's list of schedulers, and the forms of kernel that they take.
+
+Segmentation asks the list whether any scheduler accepts a kernel that it has in mind. At a call, the first
+scheduler of the fusion's form that finds parameters for the sizes makes the kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from fuser.errors import ScheduleError
+from fuser.ir.signature import Accumulation, Signature
+from fuser.schedule.problem import Heuristic, Problem
+
+Device = TypeVar("Device")  # a description of one
+
+
+@dataclass(frozen=True)
+class Form:
+    """A family of kernels, told by its axes and accumulations, and what else may not join one."""
+
+    matches: Callable[[Signature], bool]
+    objection: Callable[[Signature], str | None]
+
+
+@dataclass(frozen=True)
+class Scheduler(Generic[Device]):
+    """One way to schedule the kernels of a form.
+
+    `choose` may give None where a later scheduler of its form serves better. `objection` says why a kernel
+    would be slow at the example sizes. It prevents a merge, but a kernel that exists must serve any sizes.
+    """
+
+    form: Form
+    choose: Callable[[Problem, Device], Heuristic | None]
+    objection: Callable[[Signature, Device], str | None] | None = None
+
+    def refusal(self, signature: Signature, device: Device) -> str | None:
+        return self.form.objection(signature) or (
+            self.objection(signature, device) if self.objection else None
+        )
+
+
+class Schedulers(Generic[Device]):
+    """Those of a target, in the order in which they are asked."""
+
+    def __init__(self, *schedulers: Scheduler[Device]) -> None:
+        self.schedulers = list(schedulers)
+
+    def refusal(self, signature: Signature, device: Device) -> str | None:
+        """None if any accepts the kernel."""
+        reasons = [s.refusal(signature, device) for s in self.schedulers if s.form.matches(signature)]
+        if not reasons:
+            return "they reduce over different axes"
+        return None if None in reasons else reasons[-1]
+
+    def choose(self, problem: Problem, device: Device) -> Heuristic:
+        signature = problem.traits.fusion.signature
+        for scheduler in self.schedulers:
+            if scheduler.form.matches(signature) and (heuristic := scheduler.choose(problem, device)):
+                return heuristic
+        raise ScheduleError(f"no scheduler takes this fusion:\n{problem.traits.fusion}")
+
+
+def _has_product(signature: Signature) -> bool:
+    return any(work.is_contraction for work in signature.accumulations)
+
+
+def _has_rows_and_columns(signature: Signature) -> bool:
+    return len(signature.axes) == 2 and not _has_product(signature)
+
+
+def _reduction(*, outer: bool, inner: bool) -> Form:
+    """Two axes, no scan, and reductions over just these of the two."""
+
+    def matches(signature: Signature) -> bool:
+        is_reduced = [a in signature.reduced for a in signature.axes]
+        return is_reduced == [outer, inner] and _has_rows_and_columns(signature) and not signature.scanned
+
+    return Form(matches, _partial_work)
+
+
+def _differing_sizes(signature: Signature) -> str | None:
+    return "their sizes differ" if any(map(signature.lacked_by, signature.work)) else None
+
+
+def _partial_work(signature: Signature) -> str | None:
+    """Every accumulation must span the domain, and other work may lack only the accumulated axes."""
+    if any(map(signature.lacked_by, signature.accumulations)):
+        return "they reduce over different axes"
+    accumulated = signature.reduced | signature.scanned
+    if any(signature.lacked_by(work) - accumulated for work in signature.work):
+        return "it would be repeated for every row"
+    return None
+
+
+def _more_than_a_scan(signature: Signature) -> str | None:
+    if signature.reduced or len(signature.scanned) > 1:
+        return "a scan shares its kernel only with pointwise work"
+    return _partial_work(signature)
+
+
+def _more_than_an_epilogue(signature: Signature) -> str | None:
+    product, *others = signature.accumulations
+    epilogue = [work for work in signature.work if not isinstance(work, Accumulation)]
+    if others or any(work.axes != product.kept for work in epilogue):
+        return "a matrix product takes only pointwise work on its result"
+    return None
+
+
+POINTWISE = Form(lambda signature: not signature.accumulations, _differing_sizes)
+OUTER_REDUCTION = _reduction(outer=True, inner=False)
+INNER_REDUCTION = _reduction(outer=False, inner=True)
+REDUCTIONS_BOTH_WAYS = _reduction(outer=True, inner=True)
+SCAN = Form(lambda signature: _has_rows_and_columns(signature) and bool(signature.scanned), _more_than_a_scan)
+PRODUCT = Form(_has_product, _more_than_an_epilogue)
