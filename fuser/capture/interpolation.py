@@ -34,7 +34,14 @@ def _interpolate(*args: Any, **kwargs: Any) -> torch.Tensor:
     if scales is not None and not given.get("recompute_scale_factor") and not given.get("antialias"):
         scales = scales if isinstance(scales, Sequence) else [scales] * (x.dim() - 2)
         given["scale_factor"] = _as_eager_takes(x, given.get("mode", "nearest"), scales)
-    return F.interpolate(**given)
+    result = F.interpolate(**given)
+    if x.dim() == 5 and _is_channels_last(x) and not x.is_contiguous():
+        return result.contiguous(memory_format=torch.channels_last_3d)  # torch 2.11 traces it as contiguous
+    return result
+
+
+def _is_channels_last(x: torch.Tensor) -> bool:
+    return x.movedim(1, -1).is_contiguous()
 
 
 def _as_eager_takes(x: torch.Tensor, mode: str, scales: Sequence[float]) -> list[float]:
@@ -43,7 +50,7 @@ def _as_eager_takes(x: torch.Tensor, mode: str, scales: Sequence[float]) -> list
         return [*scales]
     old, new = x.shape[2:], [math.floor(n * scale) for n, scale in zip(x.shape[2:], scales)]
     if mode == "nearest" and x.is_cpu:
-        has_vectors = x.dim() > 3 and x.shape[1] > 3 and x.movedim(1, -1).is_contiguous()
+        has_vectors = x.dim() > 3 and x.shape[1] > 3 and _is_channels_last(x)
         whole: tuple[int, ...] = (1, 2) if has_vectors or (x.dim() == 4 and sum(new) <= 128) else ()
     elif mode in ("nearest", "nearest-exact"):
         whole = (1,) if x.dim() == 4 and not x.is_cpu else ()

@@ -73,7 +73,10 @@ def add_then_scale(a, b):
 )
 def test_inputs_that_overlap_otherwise_than_when_traced(later, dynamic):
     x = randn(20)
-    compiled = warmed(add_then_scale, x[:10], x[4:14], fallback=True, dynamic=dynamic)
+    compiled = fuser.jit(add_then_scale, fallback=True, dynamic=dynamic)
+    with fuser.profile() as seen:
+        compiled(x[:10], x[4:14])
+    assert seen.launches or (dynamic and "not tracked with proxy" in seen.fallbacks[0].reason)  # torch 2.11
     ours, theirs = later(x.clone()), later(x.clone())
     torch.testing.assert_close((compiled(*ours), ours), (add_then_scale(*theirs), theirs))
 

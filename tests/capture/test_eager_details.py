@@ -124,7 +124,11 @@ def test_a_scale_factor_that_keeps_or_doubles_a_length(mode):
 
 
 def selected_rows(loss):
-    return lambda x, labels: loss(x[labels >= 0], labels[labels >= 0])
+    def fn(x, labels):
+        kept = labels >= 0
+        return loss(x[kept], labels[kept])
+
+    return fn
 
 
 @pytest.mark.parametrize(
