@@ -114,9 +114,12 @@ def test_static_and_class_methods():
 
 
 def test_data_dependent_control_flow():
+    def norm(x):  # on Python 3.14 Dynamo skips the frame with the loop, and compiles only those that it calls
+        return x.abs().sum()
+
     @fuser.jit
     def function(x):
-        while x.abs().sum() < 20:
+        while norm(x) < 20:
             x = x * 2
         return x.sin() if x.sum() > 0 else x.cos()
 
