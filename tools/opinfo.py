@@ -79,7 +79,9 @@ def compiled(function: Function, options: dict[str, Any], use_dynamo: bool) -> F
             inputs = tuple(graph.placeholder(f"x{k}") for k in range(len(tensors)))
             graph.output(graph.call_function(function, inputs))
             try:
-                direct = compile_graph(fx.GraphModule({}, graph), list(tensors), options=options)
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("error", "fuser couldn't compile a graph")
+                    direct = compile_graph(fx.GraphModule({}, graph), list(tensors), options=options)
             except Exception:  # if it is fuser's fault, it will happen again below
                 pass
             else:

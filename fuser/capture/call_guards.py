@@ -44,7 +44,8 @@ def guard_backward(
     run: Callable[[list], Any], graph: fx.GraphModule, fallback: bool
 ) -> Callable[[list], Any]:
     """Nothing guards a backward pass: it gets whatever gradients arrive, and whatever hooks give back."""
-    examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    examples = [node.meta.get("val") if node.users else None for node in placeholders]
     dtypes = [
         (k, x.dtype) for k, x in enumerate(examples) if torch.is_tensor(x) and x.layout == torch.strided
     ]
