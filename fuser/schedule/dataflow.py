@@ -19,7 +19,7 @@ def _label(value: Value) -> str:
 
 
 class Dataflow:
-    """`stages` is in order: producers first."""
+    """The graph of a schedule's stages, which lists producers before their consumers."""
 
     def __init__(self, fusion: Fusion) -> None:
         self.fusion = fusion
@@ -27,6 +27,7 @@ class Dataflow:
         self.stages: list[Stage] = []
         self.uses: dict[Value, Use | Constant] = {}
         self._names = 0
+        self._index: tuple[dict[Stage, int], dict[Stage, list[Stage]]] | None = None
         for value in fusion.values:
             self.uses[value] = self._use_of(value)
 
@@ -59,12 +60,32 @@ class Dataflow:
         self._names += 1
         return f"{label}_{self._names}"
 
+    def _indexed(self) -> tuple[dict[Stage, int], dict[Stage, list[Stage]]]:
+        """Each stage's position and consumers. They are kept until the graph changes."""
+        if self._index is None:
+            consumers: dict[Stage, list[Stage]] = {stage: [] for stage in self.stages}
+            for stage in self.stages:
+                for producer in stage.producers:
+                    consumers[producer].append(stage)
+            self._index = {stage: k for k, stage in enumerate(self.stages)}, consumers
+        return self._index
+
     def consumers(self) -> dict[Stage, list[Stage]]:
-        found: dict[Stage, list[Stage]] = {stage: [] for stage in self.stages}
-        for stage in self.stages:
-            for producer in stage.producers:
-                found[producer].append(stage)
-        return found
+        return self._indexed()[1]
+
+    def between(self, first: Stage, last: Stage) -> list[Stage]:
+        """The stages on any path from one to the other, in order and with both ends."""
+        position, consumers = self._indexed()
+        reached, pending = set(), [first] if first in position else []
+        while pending:
+            if (stage := pending.pop()) not in reached and position[stage] <= position[last]:
+                reached.add(stage)
+                pending += consumers[stage]
+        path = reached & {last}
+        for stage in sorted(reached, key=position.__getitem__, reverse=True):
+            if not path.isdisjoint(consumers[stage]):
+                path.add(stage)
+        return sorted(path, key=position.__getitem__)
 
     def overwritten_by(self, store: Stage) -> list[Stage]:
         """The loads that must come before a store."""
@@ -106,9 +127,20 @@ class Dataflow:
                     stack.append(other)
         return found
 
+    def insert(self, position: int, stage: Stage) -> None:
+        self.stages.insert(position, stage)
+        self._index = None
+
+    def set_operands(self, stage: Stage, operands: Iterable[Use | Constant]) -> None:
+        stage.operands, self._index = list(operands), None
+
     def redirect(self, consumers: Iterable[Stage], replacements: dict[Stage, Stage]) -> None:
+        def replaced(use: Use | Constant) -> Use | Constant:
+            return Use(replacements.get(use.stage, use.stage), use.part) if isinstance(use, Use) else use
+
         for consumer in consumers:
-            consumer.operands = [
-                Use(replacements.get(o.stage, o.stage), o.part) if isinstance(o, Use) else o
-                for o in consumer.operands
-            ]
+            self.set_operands(consumer, map(replaced, consumer.operands))
+
+    def drop_unused(self) -> None:
+        alive = self.upstream(stage for stage in self.stages if stage.is_store)
+        self.stages, self._index = [stage for stage in self.stages if stage in alive], None

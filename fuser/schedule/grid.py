@@ -39,8 +39,11 @@ def write_partials(schedule: Schedule, stage: Stage) -> tuple[Stage, Stage]:
     return scratch, reader
 
 
-def finish_in_last_block(schedule: Schedule, stage: Stage) -> Stage:
-    """The threads that reduced within a block go on to share out the partial results. Returns their read."""
+def finish_in_last_block(schedule: Schedule, stage: Stage, *, loads_ahead: bool = True) -> None:
+    """The threads that reduced within a block go on to share out the partial results.
+
+    With `loads_ahead` each loads a batch of them before it adds any. Otherwise `inline` places the loads.
+    """
     threads = _reduced_on(schedule, stage, THREADS)
     blocks = list(_reduced_on(schedule, stage, BLOCKS).values())
     _, reader = write_partials(schedule, stage)
@@ -56,5 +59,5 @@ def finish_in_last_block(schedule: Schedule, stage: Stage) -> Stage:
         rest, batch = schedule.split(user, rest, loads, names=("batch", "load"))
         schedule.unroll(user, batch)
         schedule.reorder(user, rest, batch, *(loop for loop in user.loops if loop not in (rest, batch)))
-    schedule.compute_at(reader, stage, rest)
-    return reader
+    if loads_ahead:
+        schedule.compute_at(reader, stage, rest)

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from fuser.errors import ScheduleError
 from fuser.ir.fusion import Fusion, Reduction
 from fuser.ir.index import ZERO, Axis, Expr, IntLike, as_expr
-from fuser.schedule import placement
+from fuser.schedule import inlining, placement
 from fuser.schedule.dataflow import Dataflow
 from fuser.schedule.stage import CLUSTER, MEMORIES, PARALLEL, UNROLL, VECTOR, Layout, Nest, Stage, Use
 from fuser.schedule.tensor_cores import tensorize
@@ -29,12 +29,12 @@ def _frozen(value: Any) -> Any:
 
 
 def primitive(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
-    """Record the call, so that the schedule can be shown and replayed."""
+    """Record the call, in place of those that it makes itself, so that the schedule can be replayed."""
 
     @functools.wraps(method)
     def recorded(self: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result = method(self, *args, **kwargs)
-        self.history.append((method, _frozen(args), {key: _frozen(value) for key, value in kwargs.items()}))
+        start, result = len(self.history), method(self, *args, **kwargs)
+        self.history[start:] = [(method, _frozen(args), {key: _frozen(x) for key, x in kwargs.items()})]
         return result
 
     return recorded
@@ -201,28 +201,38 @@ class Schedule:
     @primitive
     def transform_like(self, reference: Nest, stages: Sequence[Stage] | None = None) -> None:
         """Give each stage (all, by default) the reference's loops and bindings, on the axes that it has."""
-        with placement.all_or_nothing(self.flow):
-            placement.transform_like(self.flow, reference, self.stages if stages is None else list(stages))
+        placement.transform_like(self.flow, reference, self.stages if stages is None else list(stages))
 
     @primitive
-    def compute_at(self, producer: Stage, consumer: Stage, axis: AxisRef) -> None:
+    def compute_at(
+        self, producer: Stage, consumer: Stage, axis: AxisRef, *, serial_only: bool = False
+    ) -> None:
         """Compute the producer, and every stage between the two, inside the consumer's loop over `axis`.
 
         for i: for j: p[i][j] = ...          for i:
         for i: for j: c = f(p[i][j])   ->        for j: p[j] = ...
                                                  for j: c = f(p[j])
+
+        They share the loops around that one too: with `serial_only`, all but those on threads and blocks.
         """
-        with placement.all_or_nothing(self.flow):
-            placement.compute_at(self.flow, producer, consumer, self.axis_of(consumer, axis))
+        loops = consumer.loops[: consumer.loops.index(self.axis_of(consumer, axis)) + 1]
+        if serial_only:
+            loops = [loop for loop in loops if consumer.bindings.get(loop) not in PARALLEL]
+        placement.compute_at(self.flow, producer, consumer, loops)
+        producer.is_pinned = True
 
     @primitive
     def inline(self, hoisted: Sequence[Stage] = (), whole: Sequence[Stage] = ()) -> None:
-        """Compute every stage in as many of its consumers' loops as they have in common.
+        """Compute every stage at the innermost loop that it has in common with all of its consumers.
 
-        `hoisted` stages stay outside unrolled loops, so that several loads are in flight at once.
-        `whole` stages stay outside all loops.
+        A producer that `compute_at` was called for stays where it is, unless it is named here. `hoisted`
+        stages stay outside unrolled loops, so that several loads are in flight, and `whole` ones outside all.
         """
-        placement.inline(self.flow, set(hoisted), set(whole))
+        for stage in (*hoisted, *whole):
+            stage.shared_loops, stage.is_pinned = (), False
+        for stage, depth in inlining.deepest(self.flow, set(hoisted), set(whole)).items():
+            self.compute_at(stage, self.flow.consumers()[stage][0], stage.serial[depth - 1], serial_only=True)
+            stage.is_pinned = False
 
     @primitive
     def rfactor(self, stage: Stage, *axes: AxisRef) -> Stage:
@@ -243,7 +253,7 @@ class Schedule:
         )
         stage.loops = [loop for loop in stage.loops if loop not in factored]
         stage.bindings = {loop: kind for loop, kind in stage.bindings.items() if loop not in factored}
-        stage.operands = [Use(partial, part) for part in range(len(stage.dtypes))]
+        self.flow.set_operands(stage, [Use(partial, part) for part in range(len(stage.dtypes))])
         stage.reduced, stage.merges, stage.instruction, stage.batched = remaining, True, None, 0
         return partial
 
@@ -254,6 +264,7 @@ class Schedule:
             "loops": list(like.loops),
             "bindings": dict(like.bindings),
             "shared_loops": (),
+            "is_pinned": False,
         } | changes
         stage = replace(like, name=name, **fields)
         self._place(stage, like, before)
@@ -261,7 +272,7 @@ class Schedule:
 
     def _place(self, stage: Stage, after: Stage, before: Stage | None) -> None:
         stages = self.flow.stages
-        stages.insert(stages.index(before) if before else stages.index(after) + 1, stage)
+        self.flow.insert(stages.index(before) if before else stages.index(after) + 1, stage)
 
     def _copy_of(self, stage: Stage, before: Stage | None, memory: str, operands: list) -> Stage:
         loops = self.flow.kept_loops(stage)
@@ -298,7 +309,7 @@ class Schedule:
         if not store.is_store:
             raise ScheduleError(f"{store} is no output: use cache_read")
         copy = self._copy_of(store, store, memory, store.operands[:1])
-        store.operands = [Use(copy), *store.operands[1:]]
+        self.flow.set_operands(store, [Use(copy), *store.operands[1:]])
         return copy
 
     @primitive
@@ -308,8 +319,7 @@ class Schedule:
         cone = flow.upstream(consumers, lambda stage: stage in kept or stage.is_reduction) - set(consumers)
         copies = {stage: self._insert(stage, None, "again") for stage in self.stages if stage in cone}
         flow.redirect([*copies.values(), *consumers], copies)
-        alive = flow.upstream(stage for stage in flow.stages if stage.is_store)
-        flow.stages = [stage for stage in flow.stages if stage in alive]
+        flow.drop_unused()
 
     @primitive
     def set_memory(self, stage: Stage, memory: str) -> None:

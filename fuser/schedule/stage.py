@@ -20,7 +20,7 @@ MEMORIES = ("local", "shared", "global")
 
 @dataclass(eq=False, repr=False)
 class Nest:
-    """Loops, outermost first. One that is bound to threads or blocks is no loop in the kernel."""
+    """A loop nest, outermost loop first. One that is bound to threads or blocks is no loop in the kernel."""
 
     name: str
     loops: list[Axis]
@@ -39,6 +39,8 @@ class Nest:
 
 
 class Use(NamedTuple):
+    """An operand: a stage's result, or one part of it where a reduction has several."""
+
     stage: Stage
     part: int = 0
 
@@ -73,7 +75,10 @@ class Instruction:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Stage(Nest):
-    """With no `value`, it copies its operands. One that `merges` combines the partial results of another."""
+    """One load, operation, reduction or store of a fusion, with its own loop nest and its buffer.
+
+    With no `value` it is a cache, which copies its operands. One that `merges` combines partial reductions.
+    """
 
     value: Value | None
     dtypes: list[torch.dtype]
@@ -82,6 +87,7 @@ class Stage(Nest):
     reduced: tuple[Axis, ...] = ()
     merges: bool = False
     shared_loops: tuple[Axis, ...] = ()  # the leading loops that it shares with its consumers
+    is_pinned: bool = False  # compute_at was asked for this place, so inline leaves it there
     memory: str = "local"
     layout: Layout | None = None
     needs_vectors: bool = False
@@ -90,6 +96,11 @@ class Stage(Nest):
     batched: int = 0  # how many innermost loops a reduction summarizes before it updates its state
     slots: int = 1  # more than one makes its buffer circular, and fills it ahead of its consumers
     in_bulk: bool = False  # its two innermost loops are one copy by the tensor memory accelerator
+
+    @property
+    def domain(self) -> tuple[Axis, ...]:
+        """The axes that its loops must cover: its iteration domain."""
+        return (*self.axes, *self.reduced)
 
     @property
     def producers(self) -> list[Stage]:

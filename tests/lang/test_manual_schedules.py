@@ -89,6 +89,23 @@ def test_compute_at_through_broadcasts_and_several_consumers(position):
     close(run(s, *data), [value * 3 + value.exp(), value * 3])
 
 
+@pytest.mark.parametrize("position", range(3))
+def test_inline_keeps_what_compute_at_placed(position):
+    s, x, _, common, left = diamond()
+    out = s["store_out0"]
+    s.split(out, 1, 4)
+    s.transform_like(out)
+    s.compute_at(s[x], out, position)
+    s.inline()
+    assert s[x].depth == position + 1 and s[common].depth == s[left].depth == 3
+    assert str(s.copy()) == str(s)
+    data = torch.randn(10, 7), torch.randn(10)
+    value = data[0].sin() + data[1][:, None] * 2
+    close(run(s, *data), [value * 3 + value.exp(), value * 3])
+    s.inline(whole=[s[x]])
+    assert s[x].depth == 0
+
+
 def test_compute_at_through_an_rfactor_masks_the_accumulation():
     x = lang.tensor([6, 10])
     total = lang.reduce("sum", lang.apply("exp", x), 1)

@@ -173,6 +173,8 @@ def random_schedule(rng, s):
     else:
         for _ in range(rng.randint(0, 4)):
             attempt(compute_at)
+        if rng.random() < 0.3:
+            s.inline()
     if rng.random() < 0.3:
         attempt(rng.choice([bind, transform, move, rfactor]))
 

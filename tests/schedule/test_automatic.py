@@ -7,6 +7,8 @@ import torch.nn.functional as F
 import fuser
 from fuser import Gpu, sim
 from fuser.gpu import KIB
+from fuser.schedule import placement
+from fuser.schedule.schedule import Schedule
 from tests.support import FLOATS, check, count_barriers, edited_kernels, without_barrier
 
 # A block of these takes at most 64 threads, which hold 2,048 elements of a row in registers.
@@ -88,6 +90,17 @@ def test_every_barrier_is_needed_and_static_memory_takes_no_other(path):
     for number in range(max(counts)):
         with edited_kernels(without_barrier(number)), pytest.raises((sim.Race, sim.UninitializedRead)):
             check(fn, x, arch=gpu)
+
+
+@pytest.mark.parametrize("owner", [Schedule, placement])
+@pytest.mark.parametrize("target", ["sim", "auto"])
+def test_the_schedulers_place_their_stages_by_compute_at(target, owner, monkeypatch):
+    """Without it each stage is computed whole, and a row of any length fits no thread."""
+    x, options = torch.randn(3, 3001), {"target": target, "arch": CRAMPED}
+    check(softmax, x, dynamic=True, **options)
+    monkeypatch.setattr(owner, "compute_at", lambda *args, **kwargs: None)
+    with pytest.raises(fuser.FuserError, match="elements in each thread"):
+        check(softmax, x, dynamic=True, **options)
 
 
 def test_static_shared_memory_gives_the_same_results():

@@ -57,7 +57,7 @@ class Vectors:
         for side in traits.sides:
             self.spread(s, digits[side])
         for stage in grid_reductions(s):
-            finish_in_last_block(s, stage)
+            finish_in_last_block(s, stage, loads_ahead=False)
         s.inline(hoisted, whole=[stage for stage in s.stages if stage.memory == "shared"])
         return s
 

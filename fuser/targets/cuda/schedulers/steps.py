@@ -68,10 +68,11 @@ def finish(s: Schedule, traits: Traits, nest: Nest, hoisted: Sequence[Stage] = (
         s.transform_like(own, stages_along(s, [side]))
     for stage in s.stages:
         _batch_runs(s, stage)
-    partials = [finish_in_last_block(s, stage) for stage in grid_reductions(s)]
+    for stage in grid_reductions(s):
+        finish_in_last_block(s, stage)
     main = {a for a in traits.main if a.extent.value != 1}
     loads = [stage for stage in s.stages if isinstance(stage.value, Load) and main <= stage.value.axes]
-    s.inline([*hoisted, *partials, *(stage for stage in loads if _is_streamed(stage, traits))])
+    s.inline([*hoisted, *(stage for stage in loads if _is_streamed(stage, traits))])
     return s
 
 

@@ -100,8 +100,9 @@ def finish_product(
     read = s.cache_read(staged)
     tile(s, result, s.merge(result, rows, cols), ("part", None), *levels, ("lane", RESULT_LANES, VECTOR))
     s.transform_like(result, [stage for stage in s.stages if stage in epilogue or stage is read])
-    partials = [finish_in_last_block(s, stage) for stage in grid_reductions(s)]
-    return finish(s, traits, result, [*hoisted, *partials])
+    for stage in grid_reductions(s):
+        finish_in_last_block(s, stage)
+    return finish(s, traits, result, hoisted)
 
 
 def result_bytes(rows: int, cols: int) -> int:
