@@ -25,14 +25,18 @@ from fuser.options import Options
 from fuser.pipeline import lower_variant
 from fuser.runtime.tensors import conform
 from fuser.schedule.schedule import Schedule
-from fuser.targets import target_for
+from fuser.targets import options_for, target_for
+from fuser.targets.target import Target
 
 MAX_PREPARED_SIZES = 256
 NAME = "hand-written"
 
 
 class Kernel:
-    """Call it with the inputs, and a keyword for each size that no shape gives. It has no derivative."""
+    """A compiled schedule. Call it with the inputs, and a keyword for each size that no shape gives.
+
+    It runs on its inputs' device, and has no derivative. `source` is its CUDA C++, wherever it runs.
+    """
 
     def __init__(self, assembly: Assembly, schedule: Schedule, options: Options) -> None:
         self._assembly, self._schedule, self._options = assembly, schedule, options
@@ -46,26 +50,24 @@ class Kernel:
         check_schedule(schedule)
         if not variables:
             iterations(schedule, {})
-        self.source = "\n".join(source.text for source in self._variant(None, torch.int32).sources)
+        self._target = lru_cache(maxsize=None)(target_for)
+        described = self._target(torch.device("cpu"), replace(options, **options_for(options.arch)))
+        self.source = "\n".join(source.text for source in self._variant(described, torch.int32).sources)
 
-    def _generate(self, device: torch.device | None, index_dtype: torch.dtype) -> Variant:
-        options = self._options if device else replace(self._options, target="sim")
-        target = target_for(device or torch.device("cpu"), options)
-        assert target
+    def _generate(self, target: Target, index_dtype: torch.dtype) -> Variant:
         with new_lock():
             return lower_variant(self._schedule, NAME, index_dtype, target)
 
     def _prepare(self, device: torch.device, values: tuple[tuple[Variable, int], ...]) -> Launch:
-        if device.type != "cuda" and (device.type, self._options.target) != ("cpu", "sim"):
-            raise ScheduleError(
-                'a hand-written schedule runs on CUDA tensors, or on CPU ones with target="sim"'
-            )
+        if not (target := self._target(device, self._options)):
+            raise ScheduleError(f"fuser makes no kernels for {device} tensors")
         probe = Probe({})
         for variable, value in values:  # as constants, so that a launch's limits are checked exactly
             probe.define(variable, value)
         overshoots = iterations(self._schedule, probe.values) > MAX_NARROW_INDEX
         index_dtype = torch.int64 if overshoots else self._specializer.index_dtype(probe)
-        variant = self._variant(device if device.type == "cuda" else None, index_dtype)
+        target.check(self._schedule, probe.values)
+        variant = self._variant(target, index_dtype)
         choice = Choice.of(variant, (), probe)  # limits are checked before anything is compiled
         compile_variants([variant])
         if variant.error:

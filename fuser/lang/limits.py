@@ -10,7 +10,6 @@ from fuser.errors import ScheduleError
 from fuser.ir.index import Binary, Expr
 from fuser.ir.program import Sizes
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import UNROLL, VECTOR
 
 MAX_OPERATIONS = 2000
 MAX_RANK = 64
@@ -37,10 +36,7 @@ def _terms(expr: Expr) -> int:
 
 
 def check_schedule(schedule: Schedule) -> None:
-    unrolled = sum(
-        math.prod(loop.extent.low for loop in stage.loops if stage.bindings.get(loop) in (UNROLL, VECTOR))
-        for stage in schedule.stages
-    )
+    unrolled = sum(stage.copies for stage in schedule.stages)
     check_limit(unrolled, MAX_UNROLLED, "operations once its loops are unrolled")
     for loops in {tuple(stage.loops) for stage in schedule.stages}:
         check_indices(schedule.flow.axes.walk({loop: loop.expr for loop in loops}).values.values())

@@ -9,7 +9,8 @@ from fuser.errors import ScheduleError
 from fuser.ir.index import ONE, Axis, axis, maximum
 from fuser.schedule.dataflow import Dataflow
 from fuser.schedule.placement import check_loops
-from fuser.schedule.stage import BLOCKS, CLUSTER, PARALLEL, Stage
+from fuser.schedule.problem import power_of_two_above
+from fuser.schedule.stage import BLOCKS, CLUSTER, PARALLEL, THREADS, Stage
 
 
 @dataclass
@@ -33,7 +34,8 @@ def _after(flow: Dataflow, stages: list[Stage], starts: list[Stage], barred: set
     return found
 
 
-def launches(flow: Dataflow) -> list[Launch]:
+def launches(flow: Dataflow, as_vectors: bool) -> list[Launch]:
+    """Blocks that run `as_vectors` are padded to powers of two with idle threads, as shuffles need."""
     for stage in flow.stages:
         check_loops(flow, stage)
     consumers = flow.consumers()
@@ -48,16 +50,17 @@ def launches(flow: Dataflow) -> list[Launch]:
                     f"{stage} is in the second launch, and {producer} doesn't outlive the first"
                 )
     groups = [[s for s in flow.stages if s not in second], [s for s in flow.stages if s in second]]
-    return [_launch(flow, group) for group in groups if group]
+    return [_launch(flow, group, as_vectors) for group in groups if group]
 
 
-def _launch(flow: Dataflow, stages: list[Stage]) -> Launch:
+def _launch(flow: Dataflow, stages: list[Stage], as_vectors: bool) -> Launch:
     dimensions = {}
     for name in PARALLEL:
         extents = dict.fromkeys(stage.parallel[name].extent for stage in stages if name in stage.parallel)
-        dimensions[name] = axis(
-            name if "." in name else f"{name}.rank", reduce(maximum, extents) if extents else ONE
-        )
+        extent = reduce(maximum, extents) if extents else ONE
+        if as_vectors and name in THREADS:
+            extent = ONE * power_of_two_above(extent.constant)
+        dimensions[name] = axis(f"{name}.rank" if name == CLUSTER else name, extent)
     launch = Launch(stages, dimensions)
     readers, scratch, crossed = [], set(), set()
     for stage in stages:

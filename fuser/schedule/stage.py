@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,6 +34,11 @@ class Nest:
     @property
     def parallel(self) -> dict[str, Axis]:
         return {self.bindings[loop]: loop for loop in self.loops if self.bindings.get(loop) in PARALLEL}
+
+    @property
+    def copies(self) -> int | float:
+        """How many times its body is written out, by unrolled and vector loops."""
+        return math.prod(x.extent.low for x in self.loops if self.bindings.get(x) in (UNROLL, VECTOR))
 
     def __repr__(self) -> str:
         return self.name

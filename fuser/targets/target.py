@@ -12,6 +12,7 @@ import torch
 from fuser.ir.index import IntLike
 from fuser.ir.launch import Binary, ByValue, Launch, LaunchSpec, MappedTensor, Pointer, Source
 from fuser.ir.probe import Probe
+from fuser.ir.program import Sizes
 from fuser.ir.signature import ProductSummary, Signature
 from fuser.lower.kernel_ir import Buffer, HostValue, Kernel
 from fuser.lower.parameters import divider
@@ -74,6 +75,10 @@ class Target(ABC):
     def neighbours(self, chosen: Heuristic) -> Iterable[Heuristic]:
         """Other parameters for the tuner to time, likeliest first. Each must compute the same values."""
         return ()
+
+    def check(self, schedule: Schedule, sizes: Sizes) -> None:
+        """Raises ScheduleError if a hand-written schedule asks for what `lower` can't give."""
+        return None
 
     @abstractmethod
     def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[Kernel]:

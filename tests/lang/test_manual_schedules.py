@@ -11,12 +11,16 @@ from fuser import Gpu, ScheduleError, lang, sim
 from tests.support import DEVICE, count_barriers, edited_kernels, without_barrier
 
 
+def tutorial_code():
+    page = Path(__file__).parents[2].joinpath("docs", "scheduling.md").read_text()
+    return "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+
+
 @pytest.fixture(scope="module")
 def tutorial():
-    page = Path(__file__).parents[2].joinpath("docs", "scheduling.md").read_text()
     namespace = {}
     with fuser.profile() as profile:
-        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), namespace)
+        exec(tutorial_code(), namespace)
     assert len(profile.launches) >= 4
     return namespace
 

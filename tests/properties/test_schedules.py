@@ -179,7 +179,7 @@ def random_schedule(rng, s):
         attempt(rng.choice([bind, transform, move, rfactor]))
 
 
-def run_case(seed):
+def run_case(seed, target="sim"):
     """The refusal, or None after a run that matched."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -187,7 +187,7 @@ def run_case(seed):
     try:
         s = lang.Schedule(fusion.inputs, [output[0] for output in fusion.outputs])
         random_schedule(rng, s)
-        kernel = s.compile(target="sim")
+        kernel = s.compile(target=target)
         tile = {"tile": rng.randint(1, 6)} if "tile" in kernel.sizes else {}
         with fuser.profile() as profile:
             results = kernel(*fusion.data, **tile)
@@ -199,12 +199,16 @@ def run_case(seed):
     return None
 
 
-@pytest.mark.parametrize("seed", seeds(120))
-def test_refused_with_a_reason_or_right(seed, record_property):
-    refusal = run_case(seed)
+@pytest.mark.parametrize(
+    ("target", "seed"), [*(("sim", seed) for seed in seeds(120)), *(("auto", seed) for seed in seeds(40))]
+)
+def test_refused_with_a_reason_or_right(target, seed, record_property):
+    """The tensors are on the CPU, so "auto" makes native kernels."""
+    refusal = run_case(seed, target)
     record_property("refusal", refusal)
     assert refusal is None or any(word in refusal for word in ("axis", "axes", "bytes", "cluster"))
 
 
-def test_most_random_schedules_run():
-    assert sum(run_case(seed) is None for seed in range(30)) >= 15
+@pytest.mark.parametrize("target", ["sim", "auto"])
+def test_most_random_schedules_run(target):
+    assert sum(run_case(seed, target) is None for seed in range(30)) >= 15

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from fuser.errors import ScheduleError
 from fuser.ir.launch import LaunchSpec, Source
 from fuser.ir.probe import Probe
+from fuser.ir.program import Sizes
 from fuser.ir.signature import Signature
 from fuser.lower import kernel_ir as ir
 from fuser.lower.parameters import collect_parameters
@@ -18,6 +20,8 @@ from fuser.schedule.schedule import Schedule
 from fuser.targets.cpu.compiler import Llvm
 from fuser.targets.cpu.description import Cpu, host_cpu
 from fuser.targets.cpu.launcher import CpuLauncher, CpuLaunchSpec
+from fuser.targets.cpu.limits import MAX_WORKSPACE_BYTES, check_schedule
+from fuser.targets.cpu.passes.lanes import map_to_lanes
 from fuser.targets.cpu.passes.prefetch import prefetch
 from fuser.targets.cpu.passes.steady_state import split_steady_state
 from fuser.targets.cpu.passes.task_memory import plan_task_memory
@@ -31,7 +35,8 @@ MIN_THREADED_WORK = 1 << 17  # operations on elements; fewer take less time than
 MIN_MAPPED_BYTES = 32 << 20  # from here on, glibc never reuses freed memory
 
 PASSES: tuple[Pass, ...] = (
-    transpose_in_registers,  # first, while each square is still one loop around one statement
+    map_to_lanes,
+    transpose_in_registers,  # while each square is still one loop around one statement
     prefetch,
     split_steady_state,
     plan_task_memory,
@@ -55,12 +60,11 @@ class CpuTarget(Target):
     def neighbours(self, chosen: Heuristic) -> Iterable[Heuristic]:
         return neighbours(chosen)
 
+    def check(self, schedule: Schedule, sizes: Sizes) -> None:
+        check_schedule(schedule, sizes)
+
     def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[ir.Kernel]:
-        lanes = max(
-            int(s.parallel["thread.x"].extent.high) if "thread.x" in s.parallel else 1
-            for s in schedule.stages
-        )
-        return lower(schedule, label, index_dtype, PASSES, lanes)
+        return lower(schedule, label, index_dtype, PASSES, warp=None)
 
     def print(self, kernel: ir.Kernel) -> Source:
         return Source(*print_llvm(kernel, self.cpu))
@@ -69,6 +73,10 @@ class CpuTarget(Target):
         return Llvm(self.cpu, self.options)
 
     def launch_spec(self, kernel: ir.Kernel, probe: Probe) -> LaunchSpec:
+        if probe(kernel.shared_bytes) > MAX_WORKSPACE_BYTES:
+            raise ScheduleError(
+                f"a CPU kernel is limited to {MAX_WORKSPACE_BYTES:,} bytes of buffers in a task"
+            )
         x, y = kernel.extent("block.x"), kernel.extent("block.y")
         tasks = probe(x * y)
         # One thread adds into a tensor faster than several can with atomics, and in eager's order.

@@ -13,7 +13,6 @@ from fuser.ir.signature import ProductSummary, Signature
 from fuser.lower.kernel_ir import Kernel
 from fuser.lower.parameters import collect_parameters
 from fuser.lower.passes import Pass, lower
-from fuser.lower.verify import verify
 from fuser.options import Options
 from fuser.schedule.problem import Heuristic, Problem
 from fuser.schedule.schedule import Schedule
@@ -40,7 +39,6 @@ PASSES: tuple[Pass, ...] = (
     plan_workspace,
     insert_barriers,  # after the workspace, since reused space needs barriers too
     collect_parameters,
-    verify,
 )
 
 

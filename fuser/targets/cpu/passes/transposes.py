@@ -16,7 +16,7 @@ from fuser.lower.kernel_ir import Buffer, Statement
 
 
 def transpose_in_registers(b: Builder) -> None:
-    lane = b.kernel.dimensions["thread.x"]
+    lane, spent = b.kernel.dimensions["thread.x"], _read_once(b.kernel.body)
 
     def rule(loop: Statement) -> Body | None:
         if not (isinstance(loop, ir.Loop) and loop.kind == "unroll" and loop.axis.extent == lane.extent):
@@ -38,10 +38,30 @@ def transpose_in_registers(b: Builder) -> None:
         if isinstance(swapped, ir.Read):
             loads = b.changed(loop, body=(b.changed(write, value=swapped),))
             return (loads, *b.collect(lambda: _transpose(b, near.buffer, lane.expr)))
+        if near.buffer not in spent:  # it is transposed in place
+            return None
         stores = b.changed(loop, body=(b.changed(swapped, value=near),))
         return (*b.collect(lambda: _transpose(b, near.buffer, lane.expr)), stores)
 
     b.kernel.body = b.rewrite(b.kernel.body, rule)
+
+
+def _read_once(body: Body) -> set[Buffer]:
+    """The buffers that only one statement reads, in just one more loop than their declaration is in."""
+    declared: dict[Buffer, int] = {}
+    read: dict[Buffer, list[int]] = {}
+
+    def visit(node: ir.Node, depth: int) -> None:
+        if isinstance(node, ir.Declare):
+            declared[node.buffer] = depth
+        elif isinstance(node, ir.Read):
+            read.setdefault(node.buffer, []).append(depth)
+        for child in node.children:
+            visit(child, depth + 1 if isinstance(node, ir.Loop) else depth)
+
+    for statement in body:
+        visit(statement, 0)
+    return {buffer for buffer, depth in declared.items() if read.get(buffer) == [depth + 1]}
 
 
 def _transpose(b: Builder, square: Buffer, lane: Expr) -> None:
