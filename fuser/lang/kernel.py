@@ -42,7 +42,7 @@ class Kernel:
         self._assembly, self._schedule, self._options = assembly, schedule, options
         self._variant = lru_cache(maxsize=None)(self._generate)
         self._launch = lru_cache(maxsize=MAX_PREPARED_SIZES)(self._prepare)
-        self._specializer = Specializer(assembly.fusion)
+        self._specializer = Specializer(schedule.fusion)
         extents = [loop.extent for stage in schedule.stages for loop in stage.loops]
         extents += [extent for tensor in (*assembly.inputs, *assembly.outputs) for extent in tensor.shape]
         variables = {*assembly.fusion.sizes, *(v for extent in extents for v in extent.variables)}

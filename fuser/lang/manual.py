@@ -18,7 +18,10 @@ from fuser.schedule.stage import Stage, Use
 
 
 class Schedule(schedule.Schedule):
-    """At first every stage has one serial loop for each of its axes, and is computed whole."""
+    """A fusion of `outputs` from `inputs`, and its schedule.
+
+    At first every stage has one serial loop for each of its axes, and is computed whole.
+    """
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.assembly = Assembly(inputs, outputs)
@@ -41,6 +44,8 @@ class Schedule(schedule.Schedule):
             values = [
                 value for (tensor, _, _), value in self.assembly.make.instances.items() if tensor is key
             ]
+            for rewritten in self._rewrites:
+                values = [rewritten[value] for value in values if value in rewritten]
             uses = [self.flow.uses.get(value) for value in values]
             found = list(dict.fromkeys(use.stage for use in uses if isinstance(use, Use)))
         if len(found) != 1:

@@ -6,7 +6,7 @@ provably equal exactly when they are the same axis.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fuser.errors import ScheduleError
@@ -19,7 +19,7 @@ MAX_EXTENT = 1 << 60
 
 @dataclass(frozen=True)
 class Transform:
-    """A split has two results, a merge two sources. A shift has one of each, and adds `amount`."""
+    """A step that makes new axes: a split (two results), a merge (two sources), or a shift by `amount`."""
 
     sources: tuple[Axis, ...]
     results: tuple[Axis, ...]
@@ -49,7 +49,20 @@ class Walk:
     tops: list[Axis]  # those from which no further axis follows
 
 
+def new_axis(name: str, extent: Expr, taken: Collection[str]) -> Axis:
+    """Its name gets a number if it is taken."""
+    if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
+        raise ScheduleError(f"an axis name must be an ASCII identifier, and {name!r} isn't")
+    unique, number = name, 1
+    while unique in taken:
+        number += 1
+        unique = f"{name}{number}"
+    return axis(unique, extent)
+
+
 class Derivations:
+    """Every axis of a schedule, and the transform that made each from the fusion's own."""
+
     def __init__(self, roots: Iterable[Axis]) -> None:
         self.by_name = {root.name: root for root in roots}
         self.requirements: list[tuple[Expr, Expr, str]] = []  # (needed, available, axis), checked at launch
@@ -94,14 +107,9 @@ class Derivations:
         return self._transforms[key].results
 
     def _new_axis(self, name: str, extent: Expr) -> Axis:
-        if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
-            raise ScheduleError(f"an axis name must be an ASCII identifier, and {name!r} isn't")
-        unique, number = name, 1
-        while unique in self.by_name:
-            number += 1
-            unique = f"{name}{number}"
-        self.by_name[unique] = axis(unique, extent)
-        return self.by_name[unique]
+        made = new_axis(name, extent, self.by_name)
+        self.by_name[made.name] = made
+        return made
 
     def lineage(self, derived: Axis) -> frozenset[Axis]:
         """The axis, and all that it was made from."""

@@ -1,14 +1,18 @@
-"""Rewrites of a fusion that schedulers choose among. Each keeps its results, up to rounding."""
+"""Algebraic rewrites of a fusion, as rules for `Schedule.rewrite`. Each keeps the results, up to rounding."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
 from fuser.ir import ops
 from fuser.ir.fusion import Apply, Constant, Fusion, Index, Part, Reduction, Value, ValueBuilder
 from fuser.ir.index import Axis, product
+
+# Sees a value as it was and on its rewritten operands, and gives what replaces it, if anything does.
+Rule = Callable[[ValueBuilder, Value, Value], Value | None]
 
 
 def _is(value: Value, *names: str) -> bool:
@@ -20,9 +24,7 @@ def _reduction_of(value: Value, kind: str) -> Reduction | None:
     return source if isinstance(source, Reduction) and source.kind == kind else None
 
 
-def two_pass_variance(fusion: Fusion, along: Axis | None = None) -> Fusion:
-    """Where a row stays at hand, two sums are cheaper than Welford's update."""
-
+def two_pass_variance_rule(fusion: Fusion, along: Axis | None) -> Rule:
     def rule(b: ValueBuilder, _: Value, value: Value) -> Value | None:
         if not (welford := _reduction_of(value, "welford")) or (along and along not in welford.over):
             return None
@@ -39,7 +41,7 @@ def two_pass_variance(fusion: Fusion, along: Axis | None = None) -> Fusion:
         deviation = b.apply("sub", x, mean)
         return (mean, b.reduce("sum", over, b.apply("mul", deviation, deviation))[0], count)[value.part]
 
-    return fusion.rewrite(rule)
+    return rule
 
 
 def _subtracted_maximum(value: Value) -> Value | None:
@@ -54,7 +56,11 @@ def _subtracted_maximum(value: Value) -> Value | None:
 
 
 def online_softmax(fusion: Fusion) -> Fusion:
-    """Where a row must be read again for each pass, its maximum and its sum of exponentials share one."""
+    """For a heuristic that asks what the rewrite would give."""
+    return fusion.rewrite(online_softmax_rule(fusion))
+
+
+def online_softmax_rule(fusion: Fusion) -> Rule:
     maxima = {total: peak for total in fusion.values if (peak := _subtracted_maximum(total))}
     pairs: dict[Value, list[Value]] = {}
 
@@ -67,7 +73,7 @@ def online_softmax(fusion: Fusion) -> Fusion:
             return b.apply("add", total, b.apply("sub", largest, largest))
         return None
 
-    return fusion.rewrite(rule)
+    return rule
 
 
 def _is_representable(value: Value, dtype: torch.dtype) -> bool:
@@ -103,9 +109,7 @@ def _has_exact_reciprocal(number: float) -> bool:
     return abs(math.frexp(number)[0]) == 0.5 and 2**-100 < abs(number) < 2**100
 
 
-def cheaper_arithmetic(fusion: Fusion) -> Fusion:
-    """Casts that pair up, and products for exact quotients. No result changes by a bit."""
-
+def cheaper_arithmetic_rule(fusion: Fusion) -> Rule:
     def rule(b: ValueBuilder, old: Value, new: Value) -> Value | None:
         if not isinstance(new, Apply):
             return None
@@ -116,4 +120,4 @@ def cheaper_arithmetic(fusion: Fusion) -> Fusion:
             return b.apply("mul", first, b.constant(1 / last.value, last.dtype))
         return None
 
-    return fusion.rewrite(rule)
+    return rule

@@ -44,7 +44,15 @@ def tile(s: Schedule, nest: Nest, axis: Axis, outer: tuple[str, str | None], *le
 
 
 def stages_along(s: Schedule, axes: Sequence[Axis]) -> list[Stage]:
-    return [stage for stage in s.stages if not {*stage.axes, *stage.reduced}.isdisjoint(axes)]
+    return [stage for stage in s.stages if not set(stage.domain).isdisjoint(axes)]
+
+
+def rewrite_statistics(s: Schedule, is_at_hand: bool) -> None:
+    """For less arithmetic where the reduced data stays at hand, and for fewer passes where it doesn't."""
+    if is_at_hand:
+        s.two_pass_variance()
+    else:
+        s.online_softmax()
 
 
 def separate_passes(

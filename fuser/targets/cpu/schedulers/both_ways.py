@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from fuser.ir.index import Variable
 from fuser.schedule.problem import Problem, Traits, divide_up
-from fuser.schedule.rewrites import two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.tiling import SPLITS, stages_along, tile
 from fuser.targets.cpu.description import Cpu
@@ -28,7 +27,9 @@ class BothWays:
 
     def apply(self, traits: Traits) -> Schedule:
         (row, col), lanes = traits.main, self.vectors.lanes
-        s, digits = self.vectors.schedule(two_pass_variance(traits.fusion, col))
+        s = Schedule(traits.fusion)
+        s.two_pass_variance(col)
+        digits = self.vectors.prepare(s)
         down = s.flow.downstream(stage for stage in s.stages if row in stage.reduced)
         s.recompute([stage for stage in s.stages if stage.is_store and stage in down])
         nest = s.nest(row, col)

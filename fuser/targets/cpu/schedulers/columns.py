@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 
 from fuser.ir.index import Axis, Variable
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_below
-from fuser.schedule.rewrites import online_softmax, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL
-from fuser.schedule.tiling import SPLITS, separate_passes, stages_along, tile
+from fuser.schedule.tiling import SPLITS, rewrite_statistics, separate_passes, stages_along, tile
 from fuser.targets.cpu.description import Cpu
 from fuser.targets.cpu.schedulers.vectors import Vectors, rounds_at_each_step, splits_for, vectors_along
 
@@ -37,9 +36,9 @@ class Columns:
 
     def apply(self, traits: Traits) -> Schedule:
         row, col = self.reduced, self.vectors.runs[0][0]
-        s, digits = self.vectors.schedule(
-            (two_pass_variance if self.needed_again else online_softmax)(traits.fusion)
-        )
+        s = Schedule(traits.fusion)
+        rewrite_statistics(s, is_at_hand=self.needed_again)
+        digits = self.vectors.prepare(s)
         nest = s.nest(row, *digits[col])
         at_once = clamp(power_of_two_below(MAX_UNROLLED_VALUES // len(traits.fusion.values)), 1, ROWS_AT_ONCE)
         chunk, line = tile(
@@ -53,7 +52,7 @@ class Columns:
         s.parallelize(nest, strip, "block.x")
         s.reorder(nest, step, line)
         s.transform_like(nest, stages_along(s, [row, *digits[col]]))
-        separate_passes(s, Traits(s.flow.fusion), [row])
+        separate_passes(s, Traits(s.fusion), [row])
         # In registers, a sum rounds less, and Welford's counts are constants.
         for stage in filter(rounds_at_each_step, s.stages):
             s.rfactor(stage, line)

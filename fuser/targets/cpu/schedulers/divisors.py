@@ -7,9 +7,10 @@ import torch
 from fuser.ir.fusion import ZERO_DIVISOR, Apply, Check, Constant, Fusion, Index, Load, Value, ValueBuilder
 from fuser.ir.index import axis
 from fuser.ir.mask import ALWAYS, NEVER, Mask, all_of
+from fuser.schedule.rewrites import Rule
 
 
-def check_divisors(fusion: Fusion) -> Fusion:
+def check_divisors(fusion: Fusion) -> Rule | None:
     # In a pad or a concatenation, a value is also computed where it isn't wanted, from loads of zero.
     wanted: dict[Value, Mask] = {}
     for value in fusion.values:
@@ -36,4 +37,4 @@ def check_divisors(fusion: Fusion) -> Fusion:
     divides = any(
         isinstance(value, Apply) and value.op in ("quotient", "remainder") for value in fusion.values
     )
-    return fusion.rewrite(rule) if divides else fusion
+    return rule if divides else None

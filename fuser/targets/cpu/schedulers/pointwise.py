@@ -16,7 +16,8 @@ class Pointwise:
     name = "pointwise"
 
     def apply(self, traits: Traits) -> Schedule:
-        s, digits = self.vectors.schedule(traits.fusion)
+        s = Schedule(traits.fusion)
+        digits = self.vectors.prepare(s)
         self.vectors.spread(s, digits[traits.main[0]])
         return self.vectors.finish(s, traits, digits)
 

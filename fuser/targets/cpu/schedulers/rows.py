@@ -11,9 +11,8 @@ from fuser.ir import ops
 from fuser.ir.fusion import Apply, Load, Reduction, Store, Value
 from fuser.ir.index import Variable
 from fuser.schedule.problem import Problem, Traits
-from fuser.schedule.rewrites import online_softmax, two_pass_variance
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.tiling import SPLITS, separate_passes, stages_along
+from fuser.schedule.tiling import SPLITS, rewrite_statistics, separate_passes, stages_along
 from fuser.targets.cpu.description import Cpu
 from fuser.targets.cpu.schedulers.vectors import (
     STRIP_ELEMENTS,
@@ -45,9 +44,9 @@ class Rows:
 
     def apply(self, traits: Traits) -> Schedule:
         row, col = traits.main
-        s, digits = self.vectors.schedule(
-            (two_pass_variance if self.in_cache else online_softmax)(traits.fusion)
-        )
+        s = Schedule(traits.fusion)
+        rewrite_statistics(s, is_at_hand=self.in_cache)
+        digits = self.vectors.prepare(s)
         nest = s.nest(row, *digits[col])
         s.parallelize(nest, row, "block.x")
         strip, step, _ = self.vectors.strips(s, nest, digits[col])
@@ -56,7 +55,7 @@ class Rows:
                 nest, s.split(nest, strip, parts=SPLITS.expr, names=("split", "share"))[0], "block.y"
             )
         s.transform_like(nest, stages_along(s, [row, *digits[col]]))
-        rewritten = Traits(s.flow.fusion)
+        rewritten = Traits(s.fusion)
         held = _worth_keeping(rewritten) if self.keeps and self.in_cache else set()
         kept = [stage for stage in s.stages if stage.value in held]
         for ends in separate_passes(s, rewritten, digits[col], kept).values():

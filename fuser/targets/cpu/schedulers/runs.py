@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 
-from fuser.ir.fusion import Fusion
-from fuser.ir.index import ONE, Axis, Binary, Expr, as_expr, axis, divides
+from fuser.ir.index import ONE, Axis, Binary, Expr, as_expr, divides
 from fuser.schedule.problem import Problem
+from fuser.schedule.schedule import Schedule
 
 MIN_RUN = 6  # shorter ones waste so many lanes that gathers are faster
 
@@ -40,13 +39,12 @@ def run_of(problem: Problem, along: Axis) -> Expr:
     return run
 
 
-def cut(fusion: Fusion, units: Mapping[Axis, Sequence[Expr]]) -> tuple[Fusion, Digits]:
-    """Cut each axis at its units, of which each divides the one before. Returns every axis's digits too."""
-    digits: Digits = {a: (a,) for a in fusion.axes}
+def cut_into_digits(s: Schedule, units: Mapping[Axis, Sequence[Expr]]) -> Digits:
+    """Cut each axis at its units, of which each divides the one before. Returns every axis's digits."""
+    digits: Digits = {a: (a,) for a in s.fusion.axes}
     for whole, own in units.items():
         marks = [mark for mark in dict.fromkeys((whole.extent, *own)) if mark != ONE]
-        for k, (upper, lower) in enumerate(pairwise(marks)):
+        for k, unit in enumerate(marks[1:]):
             *done, rest = digits[whole]
-            parts = axis(f"{whole}_digit{k}", upper // lower), axis(f"{whole}_low{k}", lower)
-            fusion, digits[whole] = fusion.with_split_axis(rest, *parts), (*done, *parts)
-    return fusion, digits
+            digits[whole] = (*done, *s.cut(rest, unit, names=(f"{whole}_digit{k}", f"{whole}_low{k}")))
+    return digits

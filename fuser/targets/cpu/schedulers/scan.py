@@ -18,7 +18,8 @@ class Scan:
 
     def apply(self, traits: Traits) -> Schedule:
         (row, col), lanes = traits.main, self.vectors.lanes
-        s, digits = self.vectors.schedule(traits.fusion)
+        s = Schedule(traits.fusion)
+        digits = self.vectors.prepare(s)
         if col in traits.scanned:
             nest = s.nest(row, col)
             s.parallelize(nest, row, "block.x")

@@ -26,7 +26,8 @@ class Transpose:
 
     def apply(self, traits: Traits) -> Schedule:
         digit, side = self.digit, self.vectors.lanes
-        s, digits = self.vectors.schedule(traits.fusion, digit.unit * digit.base, digit.unit)
+        s = Schedule(traits.fusion)
+        digits = self.vectors.prepare(s, digit.unit * digit.base, digit.unit)
         own = digits[digit.axis]
         across = own[digit.unit * digit.base != digit.axis.extent]
         nest = s.nest(*own)

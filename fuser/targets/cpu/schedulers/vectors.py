@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from fuser.ir.fusion import Fusion, Reduction
+from fuser.ir.fusion import Reduction
 from fuser.ir.index import Axis, Expr
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
 from fuser.schedule.problem import Problem, Traits, divide_up, power_of_two_above
-from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import Nest, Stage
 from fuser.schedule.tiling import stages_along, tile
 from fuser.targets.cpu.description import Cpu
 from fuser.targets.cpu.schedulers.divisors import check_divisors
-from fuser.targets.cpu.schedulers.runs import Digits, cut, run_of
+from fuser.targets.cpu.schedulers.runs import Digits, cut_into_digits, run_of
 
 STRIP_ELEMENTS = 2048
 TASK_ELEMENTS = 16384  # with fewer, a task's partial results would cost as much as its work
@@ -27,16 +26,17 @@ MAX_DOUBLED_VALUES = 80
 
 @dataclass(frozen=True)
 class Vectors:
-    """The kernel's width, and the length of a run along each axis that has lanes."""
+    """How a CPU kernel is vectorized: its width, and the length of a run along each axis that has lanes."""
 
     lanes: int
     runs: tuple[tuple[Axis, Expr], ...]
 
-    def schedule(self, fusion: Fusion, *marks: Expr) -> tuple[Schedule, Digits]:
-        """A blank schedule over digits. The first of the axes is cut at `marks` as well."""
+    def prepare(self, s: Schedule, *marks: Expr) -> Digits:
+        """The last rewrites, which cut each axis at its run, and the first of them at `marks` as well."""
+        s.rewrite(check_divisors)
+        s.cheaper_arithmetic()
         units = {along: [*(marks if k == 0 else ()), run] for k, (along, run) in enumerate(self.runs)}
-        fusion, digits = cut(cheaper_arithmetic(check_divisors(fusion)), units)
-        return Schedule(fusion), digits
+        return cut_into_digits(s, units)
 
     def strips(
         self, s: Schedule, nest: Nest, digits: Sequence[Axis], elements: int = STRIP_ELEMENTS

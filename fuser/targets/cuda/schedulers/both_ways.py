@@ -12,7 +12,6 @@ from fuser.gpu import Gpu
 from fuser.ir.index import Variable
 from fuser.schedule.grid import grid_reductions, write_partials
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
-from fuser.schedule.rewrites import cheaper_arithmetic, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR
 from fuser.schedule.tiling import SPLITS, Level, stages_along, tile
@@ -37,7 +36,9 @@ class BothWays:
 
     def apply(self, traits: Traits) -> Schedule:
         row, col = traits.main
-        s = Schedule(cheaper_arithmetic(two_pass_variance(traits.fusion, col)))
+        s = Schedule(traits.fusion)
+        s.two_pass_variance(col)
+        s.cheaper_arithmetic()
         down = s.flow.downstream(stage for stage in s.stages if row in stage.reduced)
         ends = [stage for stage in s.stages if stage.is_store and stage in down]
         s.recompute(ends)

@@ -8,10 +8,9 @@ from fuser.gpu import WARP, Gpu
 from fuser.ir.fusion import Reduction
 from fuser.ir.index import Axis, Variable
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
-from fuser.schedule.rewrites import cheaper_arithmetic, online_softmax, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
-from fuser.schedule.tiling import SPLITS, Level, separate_passes, stages_along, tile
+from fuser.schedule.tiling import SPLITS, Level, rewrite_statistics, separate_passes, stages_along, tile
 from fuser.targets.cuda.schedulers.rows import BLOCKS_PER_SM
 from fuser.targets.cuda.schedulers.steps import finish, loads_in_flight, max_threads
 
@@ -53,13 +52,13 @@ class Columns:
         return nest
 
     def apply(self, traits: Traits) -> Schedule:
-        rewrite = two_pass_variance if self.in_registers else online_softmax
-        rewritten = Traits(cheaper_arithmetic(rewrite(traits.fusion)))
-        s, (row, col) = Schedule(rewritten.fusion), traits.main
+        s, (row, col) = Schedule(traits.fusion), traits.main
+        rewrite_statistics(s, is_at_hand=self.in_registers)
+        s.cheaper_arithmetic()
         nest = self.nest(s, row, col)
         s.transform_like(nest, stages_along(s, traits.main))
         if not self.in_registers and traits.is_needed_again(row):
-            separate_passes(s, rewritten, [row])
+            separate_passes(s, Traits(s.fusion), [row])
         return finish(s, traits, nest)
 
 

@@ -12,10 +12,9 @@ from fuser.gpu import KIB, WARP, Gpu
 from fuser.ir.fusion import Load
 from fuser.ir.index import Expr
 from fuser.schedule.problem import Heuristic, Problem, Traits, divide_up, power_of_two_above
-from fuser.schedule.rewrites import cheaper_arithmetic, online_softmax, two_pass_variance
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import CLUSTER, UNROLL, VECTOR
-from fuser.schedule.tiling import separate_passes, stages_along, tile
+from fuser.schedule.tiling import rewrite_statistics, separate_passes, stages_along, tile
 from fuser.targets.cuda.schedulers.rows import MIN_BLOCK, Rows
 from fuser.targets.cuda.schedulers.steps import (
     fewest_threads,
@@ -39,7 +38,9 @@ class InRegisters:
     name = "persistent rows"
 
     def apply(self, traits: Traits) -> Schedule:
-        s, (row, col) = Schedule(cheaper_arithmetic(two_pass_variance(traits.fusion))), traits.main
+        s, (row, col) = Schedule(traits.fusion), traits.main
+        s.two_pass_variance()
+        s.cheaper_arithmetic()
         nest = s.nest(row, col)
         tile(
             s, nest, row, ("block", "block.x"), ("row_thread", max(MIN_BLOCK // self.threads, 1), "thread.y")
@@ -65,10 +66,10 @@ class InPasses:
         return "shared rows" if self.in_shared else "multi-pass rows"
 
     def apply(self, traits: Traits) -> Schedule:
-        rewrite = two_pass_variance if self.in_shared else online_softmax
-        rewritten = Traits(cheaper_arithmetic(rewrite(traits.fusion)))
-        s, col = Schedule(rewritten.fusion), traits.main[1]
-        nest = self.rows.nest(s, traits)
+        s, col = Schedule(traits.fusion), traits.main[1]
+        rewrite_statistics(s, is_at_hand=self.in_shared)
+        s.cheaper_arithmetic()
+        rewritten, nest = Traits(s.fusion), self.rows.nest(s, traits)
         held = _held_loads(rewritten) if self.in_shared else []
         kept = [stage for stage in s.stages if stage.value in held]
         for stage in kept:

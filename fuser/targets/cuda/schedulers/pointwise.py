@@ -8,7 +8,6 @@ from fuser.gpu import MAX_GRID, Gpu
 from fuser.ir.digits import as_digit
 from fuser.ir.index import ONE, Expr, divides
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_below
-from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR
 from fuser.schedule.tiling import stages_along, tile
@@ -27,7 +26,8 @@ class Pointwise:
     name = "pointwise"
 
     def apply(self, traits: Traits) -> Schedule:
-        s, (flat,) = Schedule(cheaper_arithmetic(traits.fusion)), traits.main
+        s, (flat,) = Schedule(traits.fusion), traits.main
+        s.cheaper_arithmetic()
         nest = s.nest(flat)
         levels = ("step", self.unroll, UNROLL), ("thread", THREADS, "thread.x"), ("lane", self.vector, VECTOR)
         tile(s, nest, flat, ("block", "block.x"), *levels)
@@ -46,14 +46,15 @@ class ByRows:
     name = "pointwise rows"
 
     def apply(self, traits: Traits) -> Schedule:
-        traits = traits.in_rows(self.width)
-        s, (row, col) = Schedule(cheaper_arithmetic(traits.fusion)), traits.main
+        s = Schedule(traits.fusion)
+        row, col = s.cut(traits.main[0], self.width, names=("row", "col"))
+        s.cheaper_arithmetic()
         nest = s.nest(row, col)
         levels = ("step", self.unroll, UNROLL), ("thread", THREADS, "thread.x"), ("lane", self.vector, VECTOR)
         tile(s, nest, peel(s, nest, col, self.shift), ("part", "block.x"), *levels)
         s.parallelize(nest, row, "block.y")
         s.transform_like(nest, stages_along(s, [row, col]))
-        return finish(s, traits, nest)
+        return finish(s, traits.in_rows(self.width), nest)
 
 
 def _ragged_width(problem: Problem, vector: int) -> Expr | None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from fuser.gpu import Gpu
 from fuser.ir.index import Expr, Variable
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
-from fuser.schedule.rewrites import cheaper_arithmetic, online_softmax
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
 from fuser.schedule.tiling import SPLITS, Level, stages_along, tile
@@ -54,7 +53,9 @@ class Rows:
         return nest
 
     def apply(self, traits: Traits) -> Schedule:
-        s = Schedule(cheaper_arithmetic(online_softmax(traits.fusion)))
+        s = Schedule(traits.fusion)
+        s.online_softmax()
+        s.cheaper_arithmetic()
         return finish(s, traits, self.nest(s, traits))
 
 

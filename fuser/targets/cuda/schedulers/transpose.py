@@ -11,7 +11,6 @@ from fuser.ir.fusion import Load, Store
 from fuser.ir.index import Axis, axis, divides
 from fuser.ir.vectors import run_length
 from fuser.schedule.problem import Problem, Traits, power_of_two_above
-from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest
 from fuser.schedule.tiling import contiguous_digit, stages_along, tile
@@ -34,7 +33,8 @@ class Transpose:
     name = "transpose"
 
     def apply(self, traits: Traits) -> Schedule:
-        s, (flat,) = Schedule(cheaper_arithmetic(traits.fusion)), traits.main
+        s, (flat,) = Schedule(traits.fusion), traits.main
+        s.cheaper_arithmetic()
         direct, along, across = self._nest(s, flat, False)
         crossed = self._nest(s, flat, True)[0]
         stages = stages_along(s, [flat])

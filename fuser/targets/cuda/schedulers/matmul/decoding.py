@@ -5,7 +5,10 @@ from __future__ import annotations
 import torch
 
 from fuser.ir import ops
+from fuser.ir.dag import in_order
 from fuser.ir.fusion import Apply, Constant, Fusion, Value, ValueBuilder
+from fuser.schedule.rewrites import Rule
+from fuser.targets.cuda.schedulers.matmul.product import dot_of
 
 # ORed with a code, these powers of two have its bits as their lowest.
 _MAGIC = {torch.float16: 1024, torch.bfloat16: 128}
@@ -37,7 +40,9 @@ def _narrow(b: ValueBuilder, value: Value, dtype: torch.dtype) -> Value | None:
     return value.operands[0] if is_widened else None
 
 
-def in_pairs(fusion: Fusion, operands: set[Value]) -> Fusion:
+def in_pairs(fusion: Fusion) -> Rule:
+    operands = set(in_order(dot_of(fusion).operands))
+
     def rule(b: ValueBuilder, old: Value, new: Value) -> Value | None:
         dtype = new.dtype
         if old not in operands or not isinstance(new, Apply) or new.op != "cast" or dtype not in _MAGIC:
@@ -57,11 +62,10 @@ def in_pairs(fusion: Fusion, operands: set[Value]) -> Fusion:
         if isinstance(left, Apply) and left.op == "narrow_decode" and isinstance(right, Constant):
             *field_operands, offset = left.operands
             assert isinstance(offset, Constant)
-            moved = (
-                offset.value + sign * right.value
-            )  # a zero point goes with the offset, while both are exact
+            # A zero point goes with the offset, while both are exact.
+            moved = offset.value + sign * right.value
             if right.value % 1 == 0 and abs(moved + _MAGIC[dtype]) <= MAX_CODE:
                 return b.apply("narrow_decode", *field_operands, b.constant(moved, dtype))
         return b.apply("narrow_fma", right, b.constant(float(sign), dtype), left)
 
-    return fusion.rewrite(rule)
+    return rule

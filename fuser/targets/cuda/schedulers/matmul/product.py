@@ -11,6 +11,7 @@ from fuser.ir.fusion import Apply, Fusion, Load, Reduction, Store, Value, ValueB
 from fuser.ir.index import Axis, Variable
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
 from fuser.schedule.problem import Traits
+from fuser.schedule.rewrites import Rule
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import THREADS, VECTOR, Nest, Stage
 from fuser.schedule.tiling import Level, tile
@@ -37,8 +38,8 @@ def loads_of(operand: Value) -> list[Load]:
     return [value for value in in_order([operand]) if isinstance(value, Load) and not value.argument.by_value]
 
 
-def oriented(fusion: Fusion, m: Axis, n: Axis, swapped: bool) -> Fusion:
-    """With a result that has both axes even where one has length 1, and maybe the operands exchanged."""
+def oriented(fusion: Fusion, m: Axis, n: Axis, swapped: bool) -> Rule:
+    """Gives the dot both axes even where one has length 1, and exchanges its operands if `swapped`."""
 
     def rule(b: ValueBuilder, old: Value, new: Value) -> Value | None:
         if not isinstance(new, Reduction):
@@ -48,7 +49,7 @@ def oriented(fusion: Fusion, m: Axis, n: Axis, swapped: bool) -> Fusion:
             right = b.add(Apply(right.dtype, (right,), "copy"))
         return b.add(replace(new, operands=(left, right), spans=(m, n)))
 
-    return fusion.rewrite(rule)
+    return rule
 
 
 def tile_group(m: Axis, rows: int) -> int:

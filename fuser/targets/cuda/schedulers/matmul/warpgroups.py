@@ -12,7 +12,6 @@ from fuser.ir.fusion import Load
 from fuser.ir.index import ONE
 from fuser.ir.vectors import tiled_strides
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
-from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import Nest
 from fuser.targets.cuda.schedulers.matmul.product import block_tiles, finish_product, oriented, result_bytes
@@ -33,7 +32,9 @@ class Warpgroups:
 
     def apply(self, traits: Traits) -> Schedule:
         batch, m, n, k = traits.main
-        s = Schedule(cheaper_arithmetic(oriented(traits.fusion, m, n, False)))
+        s = Schedule(traits.fusion)
+        s.rewrite(oriented, m, n, False)
+        s.cheaper_arithmetic()
         dot = next(stage for stage in s.stages if stage.is_reduction)
 
         def block_nest(*more: object) -> tuple[Nest, tuple]:

@@ -9,11 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from fuser.gpu import VECTOR_BYTES, Gpu
-from fuser.ir.dag import in_order
 from fuser.ir.fusion import Load, Value
-from fuser.ir.index import Axis, Variable, axis, divides
+from fuser.ir.index import Axis, Variable, divides
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
-from fuser.schedule.rewrites import cheaper_arithmetic
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest, Stage, Use
 from fuser.schedule.tensor_cores import K_BYTES
@@ -83,15 +81,15 @@ class _Scheduler:
         self.tiles, self.traits = tiles, traits
         self.batch, m, n, k = traits.main
         self.sides = (n, m) if tiles.swapped else (m, n)
-        fusion = oriented(traits.fusion, m, n, tiles.swapped)
-        fusion = cheaper_arithmetic(in_pairs(fusion, set(in_order(dot_of(fusion).operands))))
-        loads = [load for operand in dot_of(fusion).operands for load in _tiled_loads(operand, k)]
+        self.s = s = Schedule(traits.fusion)
+        s.rewrite(oriented, m, n, tiles.swapped)
+        s.rewrite(in_pairs)
+        s.cheaper_arithmetic()
+        loads = [load for operand in dot_of(s.fusion).operands for load in _tiled_loads(operand, k)]
         self.ks: tuple[Axis, ...] = (k,)
         if tiles.permuted and not all(step_along(load, k) for load in loads):  # two weights to a byte
-            self.ks = (axis("k", k.extent // 2), axis("nibble", 2))
-            fusion = fusion.with_split_axis(k, *self.ks)
-        self.per_word = 4 // dot_of(fusion).operands[0].dtype.itemsize
-        self.s = Schedule(fusion)
+            self.ks = s.cut(k, 2, names=("k", "nibble"))
+        self.per_word = 4 // dot_of(s.fusion).operands[0].dtype.itemsize
         self.dot = next(stage for stage in self.s.stages if stage.is_reduction)
 
     def _nest(self, *, with_k: bool = True) -> tuple[Nest, tuple[Axis, Axis]]:
