@@ -32,7 +32,7 @@ class Assembler:
         self.written: set[Input] = set()
 
     def assemble(self, group: Group) -> tuple[Fusion, tuple[Input, ...]]:
-        self.written = {buffer for unit in group.units for buffer, _ in unit.writes}
+        self.written = {write.buffer for unit in group.units for write in unit.writes}
         axes: list[Axis] = []
         for number, part in enumerate((group, *group.sides)):
             renamed = {old: axis(f"side{number}", old.extent) if number else old for old in part.axes}
@@ -82,14 +82,14 @@ class Assembler:
             where = substitute_all(tensor.indices, here | found)
             self._store(unit.target, where, ALWAYS, operands, domain, tensor.accumulate)
         else:
-            for tensor, (buffer, written) in zip(unit.tensors, unit.writes):
+            for tensor, (buffer, written, _) in zip(unit.tensors, unit.writes):
                 if isinstance(tensor, Reduce | Scan) and placement.over:
                     value = make.accumulate(tensor, indices, (placement.over,))
                 else:
                     value = make.compute(tensor, indices)
                 self.computed[tensor] = value
                 if self.is_needed(buffer):
-                    self._store(buffer, substitute_all(written or (), here), ALWAYS, (value,), ())
+                    self._store(buffer, substitute_all(written, here), ALWAYS, (value,), ())
 
     def _store(
         self,

@@ -16,8 +16,9 @@ from fuser.ir.index import ONE, ZERO, Axis, Expr, Variable, axis, product
 from fuser.ir.layout import Indices, at, dense_strides, offset_of, substitute_all, unflatten
 from fuser.ir.program import Sizes
 from fuser.ir.signature import Signature
+from fuser.segment.layouts import memory_order
 from fuser.segment.matching import match
-from fuser.segment.units import Unit, memory_order
+from fuser.segment.units import Touch, Unit
 
 MAX_TENSORS = 1200  # NVRTC's time grows faster than the source
 MAX_UNITS = 48
@@ -25,7 +26,7 @@ MAX_BUFFERS = 160  # a launch takes 4 KiB of parameters
 
 AXIS_NAMES = {1: ("i",), 2: ("row", "col"), 4: ("batch", "m", "n", "k")}  # only for people to read
 
-Touches = dict[Input, dict[Expr | None, None]]  # the offsets in order, as a set
+Touches = dict[Input, dict[Expr | None, None]]  # the offsets in order, as a set; None for any but plain ones
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Group:
 
 
 def is_too_large(units: list[Unit]) -> bool:
-    buffers = {buffer for unit in units for buffer, _ in (*unit.reads, *unit.writes)}
+    buffers = {touch.buffer for unit in units for touch in (*unit.reads, *unit.writes)}
     return len(buffers) > MAX_BUFFERS or sum(len(unit.inlined) + 1 for unit in units) > MAX_TENSORS
 
 
@@ -101,11 +102,11 @@ def group_of(unit: Unit, hints: Sizes, bases: dict[Input, Input]) -> Group:
             indices[dim] = index
     here = at(unit.shape, indices)
 
-    def touches(accesses: list[tuple[Input, Indices | None]]) -> Touches:
+    def touches(accesses: list[Touch]) -> Touches:
         found: Touches = {}
-        for buffer, where in accesses:
+        for buffer, where, is_plain in accesses:
             strides = dense_strides(buffer.shape, memory_order(buffer.strides, hints))
-            offset = None if where is None else offset_of(substitute_all(where, here), strides)
+            offset = offset_of(substitute_all(where, here), strides) if is_plain else None
             found.setdefault(buffer, {})[offset] = None
             if buffer in bases:
                 found.setdefault(bases[buffer], {})[None] = None
@@ -170,7 +171,7 @@ class Merger:
             root, accumulates = unit.tensors[0], None
             if placement.over and isinstance(root, Reduce | Scan):
                 accumulates = root.kind, placement.over, isinstance(root, Scan)
-            reads, writes = ([buffer for buffer, _ in touches] for touches in (unit.reads, unit.writes))
+            reads, writes = ([touch.buffer for touch in touches] for touches in (unit.reads, unit.writes))
             work = signature.add(reads, writes, placement.axes, accumulates)
             # Blocks along an axis wait for each other only through a reduction over it.
             if unit.target in self.inputs and signature.lacked_by(work) - work.reduced_before:

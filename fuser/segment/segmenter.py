@@ -30,7 +30,7 @@ def segment(program: Program, refusal: Refusal) -> Program:
 
 
 def _device(unit: Unit) -> torch.device:
-    return unit.writes[0][0].device
+    return unit.writes[0].buffer.device
 
 
 class _Segmenter:

@@ -7,12 +7,14 @@ from itertools import pairwise
 
 import networkx as nx
 
+from fuser.debug.trace import scope
 from fuser.ir.dag import consumers_of, in_order
 from fuser.ir.graph import Full, Input, Relayout, Scatter, Tensor, copy
 from fuser.ir.index import ZERO
 from fuser.ir.layout import identity
 from fuser.ir.program import Call, Program, Slot, Write
 from fuser.segment.inlining import Inlining
+from fuser.segment.layouts import lay_out
 from fuser.segment.units import Unit, UnitMaker
 
 Task = Unit | Call
@@ -36,6 +38,8 @@ def _updates_part_of(tensor: Tensor, buffer: Input, readers: list[Tensor]) -> bo
 
 
 class Tasks:
+    """A program cut into units and eager calls. `graph` has an edge wherever one must precede another."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.calls = [step for step in program.steps if isinstance(step, Call)]
@@ -47,6 +51,7 @@ class Tasks:
         self.order: list[Task] = []
         self.buffers: dict[Tensor, Input] = {}
         self._make_units()
+        self._lay_out()
         self.position = {task: k for k, task in enumerate(self.order)}
         self.readers: dict[Slot, list[Task]] = defaultdict(list)
         self.writers: dict[Slot, list[Task]] = defaultdict(list)
@@ -79,7 +84,7 @@ class Tasks:
         # overwritten.
         written = {*self.buffers, *(t for w, t in sources.items() if w.in_place and not isinstance(t, Full))}
         inlining = Inlining(in_order(sources.values()), written, self.program.hints)
-        self.maker = UnitMaker(inlining, self.buffers, self.program.hints)
+        self.maker = UnitMaker(inlining, self.buffers)
         seen: set[Tensor] = set()
         for step in self.program.steps:
             if isinstance(step, Call):
@@ -91,10 +96,18 @@ class Tasks:
                 if self.buffers.get(sources[step]) is not step.buffer:
                     self.order += self.maker.for_copy(sources[step], step.buffer)
 
+    def _lay_out(self) -> None:
+        with scope("lay out"):
+            units = [task for task in self.order if isinstance(task, Unit)]
+            chosen = lay_out(units, self.maker.free, self.program.hints)
+        self.buffers.update({root: chosen[old] for root, old in self.buffers.items() if old in chosen})
+
     def _dependencies(self) -> nx.DiGraph:
         for task in self.order:
-            reads = task.reads if isinstance(task, Call) else [buffer for buffer, _ in task.reads]
-            writes = [task.result, *task.mutates] if isinstance(task, Call) else [b for b, _ in task.writes]
+            reads = task.reads if isinstance(task, Call) else [read.buffer for read in task.reads]
+            writes = (
+                [task.result, *task.mutates] if isinstance(task, Call) else [w.buffer for w in task.writes]
+            )
             for slot in dict.fromkeys(reads):
                 self.readers[slot].append(task)
             for slot in writes:

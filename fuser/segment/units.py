@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fuser.ir.fusion import Argument, Load, Value
 from fuser.ir.graph import Full, IndexMap, Input, Reduce, Relayout, Scan, Scatter, Tensor
-from fuser.ir.index import ZERO, Expr
+from fuser.ir.index import ZERO
 from fuser.ir.instantiate import Instantiator
-from fuser.ir.layout import Indices, at, axes_of, dense_strides, identity, offset_of, substitute_all
+from fuser.ir.layout import Indices, at, axes_of, dense_strides, identity, substitute_all
 from fuser.ir.mask import ALWAYS, NEVER, Mask
-from fuser.ir.program import Sizes
 from fuser.segment.inlining import Inlining, is_view
 
 MAX_GATHERED_PIECES = 4
@@ -19,21 +19,28 @@ MAX_PIECES_PER_OPERAND = 3
 MAX_SPARE_BOUNDS = 4  # in a piece's mask, beyond those of a box
 
 
+class Touch(NamedTuple):
+    """A read or a write of a buffer. A plain one has no mask, and no index that comes from data."""
+
+    buffer: Input
+    indices: Indices
+    is_plain: bool
+
+
 @dataclass(eq=False)
 class Unit:
-    """Computes `tensors` (several only for the parts of a reduction) by a loop over `shape`.
+    """One loop nest over `shape`, which computes `tensors` (several only for the parts of a reduction).
 
     With a `target`, it writes its one tensor into that buffer, through `write` unless it scatters.
-    `reads` and `writes` give the indices at which it touches each buffer; None is for any but plain ones.
     """
 
     tensors: list[Tensor]
     shape: Indices
     target: Input | None = None
     write: IndexMap | None = None
-    order: tuple[int, ...] = ()  # the loop's dimensions, outermost in memory first
-    reads: list[tuple[Input, Indices | None]] = field(default_factory=list)
-    writes: list[tuple[Input, Indices | None]] = field(default_factory=list)
+    order: tuple[int, ...] = ()  # the loop's dimensions, outermost first, once it is laid out
+    reads: list[Touch] = field(default_factory=list)
+    writes: list[Touch] = field(default_factory=list)
     inlined: list[Tensor] = field(default_factory=list)
 
     @property
@@ -47,20 +54,25 @@ class Unit:
         return ()
 
     @property
+    def kept(self) -> list[int]:
+        """The dimensions that its results have."""
+        reduced = self.accumulates if isinstance(self.tensors[0], Reduce) else ()
+        return [dim for dim in range(len(self.shape)) if dim not in reduced]
+
+    @property
     def scatters(self) -> bool:
         return self.target is not None and self.write is None
 
 
-def memory_order(strides: Indices, hints: Sizes) -> tuple[int, ...]:
-    steps = [stride.evaluate(hints) for stride in strides]
-    return tuple(sorted(range(len(steps)), key=lambda dim: (steps[dim] != 0, -steps[dim])))
-
-
 class UnitMaker:
-    """Makes the units of each root, in order. `buffers` gains one for every root that has none."""
+    """Makes the units of each root, in order. `buffers` gains one for every root that has none.
 
-    def __init__(self, inlining: Inlining, buffers: dict[Tensor, Input], hints: Sizes) -> None:
-        self.inlining, self.buffers, self.hints = inlining, buffers, hints
+    Those that are `free` are row-major only until the layout pass has chosen their strides.
+    """
+
+    def __init__(self, inlining: Inlining, buffers: dict[Tensor, Input]) -> None:
+        self.inlining, self.buffers = inlining, buffers
+        self.free: set[Input] = set()
         self._reductions: dict[tuple, Unit] = {}
 
     def buffer_of(self, tensor: Tensor) -> Input:
@@ -70,7 +82,7 @@ class UnitMaker:
         """`template` is any buffer on the root's device."""
         if isinstance(root, Scatter) or self._writes_in_pieces(root):
             if root not in self.buffers:
-                self._add_buffer(root, tuple(range(root.rank)), template)
+                self._add_buffer(root, template)
             return self._piecewise(root, self.buffers[root])
         key = (root.kind, root.dims, root.operands) if isinstance(root, Reduce) else None
         if key in self._reductions:
@@ -78,28 +90,28 @@ class UnitMaker:
             unit.tensors.append(root)
         else:
             unit = Unit([root], root.operands[0].shape if key else root.shape)
-            self._find_reads(unit, None if unit.accumulates else self.buffers.get(root))
+            self._find_reads(unit)
             made = [unit]
             if key:
                 self._reductions[key] = unit
-        kept = [dim for dim in range(len(unit.shape)) if not key or dim not in unit.accumulates]
         if root not in self.buffers:
-            self._add_buffer(root, tuple(kept.index(dim) for dim in unit.order if dim in kept), template)
-        unit.writes.append((self.buffers[root], tuple(identity(unit.shape)[dim] for dim in kept)))
+            self.free.add(self._add_buffer(root, template))
+        indices = tuple(identity(unit.shape)[dim] for dim in unit.kept)
+        unit.writes.append(Touch(self.buffers[root], indices, is_plain=True))
         return made
 
     def for_copy(self, tensor: Tensor, target: Input, write: IndexMap | None = None) -> list[Unit]:
         if tensor.numel == ZERO:
             return []
-        unit = Unit([tensor], tensor.shape, target, write or IndexMap(identity(tensor.shape)))
-        unit.writes.append((target, None if write else identity(tensor.shape)))
-        self._find_reads(unit, None if write else target)
+        whole = IndexMap(identity(tensor.shape))
+        unit = Unit([tensor], tensor.shape, target, write or whole)
+        unit.writes.append(Touch(target, (write or whole).indices, is_plain=not write))
+        self._find_reads(unit)
         return [unit]
 
-    def _add_buffer(self, root: Tensor, order: tuple[int, ...], template: Input) -> None:
-        self.buffers[root] = Input(
-            root.shape, root.dtype, (), dense_strides(root.shape, order), template.device
-        )
+    def _add_buffer(self, root: Tensor, template: Input) -> Input:
+        self.buffers[root] = Input(root.shape, root.dtype, (), dense_strides(root.shape), template.device)
+        return self.buffers[root]
 
     def _piecewise(self, root: Tensor, buffer: Input) -> list[Unit]:
         whole = IndexMap(identity(root.shape))
@@ -107,8 +119,8 @@ class UnitMaker:
             pieces = [piece for piece in self._pieces(root) or () if piece[0] is not buffer]
             return [unit for source, write in pieces for unit in self.for_copy(source, buffer, write)]
         base, updates = root.operands[:2]
-        scatter = Unit([root], updates.shape, buffer, writes=[(buffer, None)])
-        self._find_reads(scatter, None)
+        scatter = Unit([root], updates.shape, buffer, writes=[Touch(buffer, root.indices, is_plain=False)])
+        self._find_reads(scatter)
         return [*([] if base is buffer else self.for_copy(base, buffer, whole)), scatter]
 
     def _pieces(self, root: Tensor) -> list[tuple[Tensor, IndexMap]] | None:
@@ -165,19 +177,16 @@ class UnitMaker:
         """Whether the map only regroups digits, which merging can undo by itself. Rolls and flips do more."""
         return all(index.evaluate(defaultdict(int)) == 0 for index in write.indices)
 
-    def _find_reads(self, unit: Unit, written: Input | None) -> None:
+    def _find_reads(self, unit: Unit) -> None:
         own_axes = frozenset(axes_of(unit.shape))
-        offsets: list[tuple[int, int, Expr]] = []
 
         def boundary(tensor: Tensor, indices: Indices, mask: Mask) -> Value | None:
             if not self.inlining.is_boundary(tensor):
                 return None
-            buffer = self.buffer_of(tensor)
             is_plain = mask == ALWAYS and all(index.axes <= own_axes for index in indices)
-            unit.reads.append((buffer, indices if is_plain else None))
-            offset = offset_of(indices, buffer.strides)
-            offsets.append((len(offset.axes), self.inlining.bytes_of(tensor), offset))
-            return Load(tensor.dtype, (), Argument(str(len(offsets)), tensor.dtype, ZERO), ZERO, ALWAYS)
+            unit.reads.append(Touch(self.buffer_of(tensor), indices, is_plain))
+            # Any value will do that differs from all others.
+            return Load(tensor.dtype, (), Argument(str(len(unit.reads)), tensor.dtype, ZERO), ZERO, ALWAYS)
 
         instantiator, tensor, here = Instantiator(boundary), unit.tensors[0], identity(unit.shape)
         if unit.scatters or unit.accumulates:
@@ -188,16 +197,3 @@ class UnitMaker:
         else:
             instantiator.value(tensor, here)
         unit.inlined = [t for t, _, _ in instantiator.instances if not self.inlining.is_boundary(t)]
-        widest = max(offsets, key=lambda entry: entry[:2], default=(0, 0, ZERO))[2]
-        if unit.write and not offsets and unit.target:
-            widest = offset_of(unit.write.indices, unit.target.strides)
-        unit.order = memory_order(written.strides if written else self._steps(widest, unit.shape), self.hints)
-
-    def _steps(self, offset: Expr, shape: Indices) -> Indices:
-        """How far a step along each axis moves the offset. Two are tried, since a roll wraps at one."""
-        steps = []
-        for axis in axes_of(shape):
-            at_0, at_1, at_2 = (offset.evaluate(defaultdict(int, self.hints | {axis: k})) for k in range(3))
-            moves = [abs(move) for move in (at_1 - at_0, at_2 - at_1) if move]
-            steps.append(ZERO + min(moves, default=0))
-        return tuple(steps)

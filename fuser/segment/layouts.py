@@ -1,0 +1,76 @@
+"""The layout pass: in what order each intermediate lies in memory, and so in what order each unit loops.
+
+The program's inputs and outputs, and what eager calls take, have eager's strides. The rest is free.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from fuser.ir.graph import Input
+from fuser.ir.index import ZERO, Expr
+from fuser.ir.layout import Indices, axes_of, dense_strides, offset_of
+from fuser.ir.program import Sizes
+from fuser.segment.units import Touch, Unit
+
+Order = tuple[int, ...]  # dimensions, outermost first
+
+
+def lay_out(units: Sequence[Unit], free: Collection[Input], hints: Sizes) -> dict[Input, Input]:
+    """Replace each `free` buffer of the units by one with the chosen strides, and return those.
+
+    Producers come first. A unit writes in the order in which it reads, so that its kernel transposes nothing.
+    """
+    chosen: dict[Input, Input] = {}
+
+    def moved(touches: list[Touch]) -> list[Touch]:
+        return [touch._replace(buffer=chosen.get(touch.buffer, touch.buffer)) for touch in touches]
+
+    for unit in units:
+        unit.reads = moved(unit.reads)
+        unit.order = _order_of_target(unit, free, hints) or _order_of_reads(unit, unit.reads, hints)
+        order = tuple(unit.kept.index(dim) for dim in unit.order if dim in unit.kept)
+        for buffer in (touch.buffer for touch in unit.writes if touch.buffer in free):
+            chosen[buffer] = replace(buffer, strides=dense_strides(buffer.shape, order))
+        unit.writes = moved(unit.writes)
+    return chosen
+
+
+def memory_order(strides: Indices, hints: Sizes) -> Order:
+    steps = [stride.evaluate(hints) for stride in strides]
+    return tuple(sorted(range(len(steps)), key=lambda dim: (steps[dim] != 0, -steps[dim])))
+
+
+def _order_of_target(unit: Unit, free: Collection[Input], hints: Sizes) -> Order | None:
+    """That of the buffer which it fills, if that is given and has the shape of its loop."""
+    written = unit.writes[0]
+    if written.is_plain and not unit.accumulates and written.buffer not in free:
+        return memory_order(written.buffer.strides, hints)
+    return None
+
+
+def _order_of_reads(unit: Unit, reads: Sequence[Touch], hints: Sizes) -> Order:
+    """That of the read with the most axes, and among those of the largest buffer."""
+
+    def width(touch: Touch) -> tuple[int, int]:
+        return len(_offset(touch).axes), touch.buffer.numel.evaluate(hints) * touch.buffer.dtype.itemsize
+
+    touches = reads or (unit.writes if unit.write else ())
+    offset = _offset(max(touches, key=width)) if touches else ZERO
+    return memory_order(_steps(offset, unit.shape, hints), hints)
+
+
+def _offset(touch: Touch) -> Expr:
+    return offset_of(touch.indices, touch.buffer.strides)
+
+
+def _steps(offset: Expr, shape: Indices, hints: Sizes) -> Indices:
+    """How far a step along each axis moves the offset. Two are tried, since a roll wraps at one."""
+    steps = []
+    for axis in axes_of(shape):
+        at_0, at_1, at_2 = (offset.evaluate(defaultdict(int, hints | {axis: k})) for k in range(3))
+        moves = [abs(move) for move in (at_1 - at_0, at_2 - at_1) if move]
+        steps.append(ZERO + min(moves, default=0))
+    return tuple(steps)
