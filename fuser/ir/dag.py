@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 
-class Node(Protocol):
+class HasOperands(Protocol):
     @property
     def operands(self) -> Sequence[Any]: ...
 
 
-N = TypeVar("N", bound=Node)
+N = TypeVar("N", bound=HasOperands)
 
 
 def in_order(roots: Iterable[N], seen: set[N] | None = None) -> list[N]:

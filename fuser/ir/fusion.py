@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -32,7 +32,8 @@ class Argument:
     A `fresh` one holds nothing before the launch. One passed `by_value` is a number on the host.
     """
 
-    name: str
+    role: Literal["in", "out"]  # one that is updated in place is "out"
+    position: int  # among those of its role
     dtype: torch.dtype
     span: Expr
     fresh: bool = False
@@ -40,13 +41,19 @@ class Argument:
     alignment: int = 16  # bytes
 
     @property
-    def rank(self) -> tuple[bool, int, str]:
-        """Orders parameters: in0, in1, ... in10, out0."""
-        return self.name.startswith("out"), len(self.name), self.name
+    def name(self) -> str:
+        return f"{self.role}{self.position}"
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Orders parameters: inputs first."""
+        return self.role == "out", self.position
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A node of a fusion: one scalar for each point of its `axes`, which follow from its other fields."""
+
     dtype: torch.dtype
     operands: tuple[Value, ...]
     axes: frozenset[Axis] = field(init=False, repr=False)
@@ -67,9 +74,13 @@ class Value:
         return {operand.axis: k for k, operand in enumerate(self.operands) if isinstance(operand, Check)}
 
     def attributes(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self)[3:]}
+        """The fields that its class adds to those of every value."""
+        return {
+            f.name: getattr(self, f.name) for f in fields(self) if f.name not in Value.__dataclass_fields__
+        }
 
-    def signature(self, name: Callable[[Value], Any]) -> tuple:
+    def key(self, name: Callable[[Value], Any]) -> tuple:
+        """Equal for values that compute the same, given a name for each operand."""
         # By their bits, so that 0.0 differs from -0.0 and NaN equals itself.
         attributes = [struct.pack("d", a) if isinstance(a, float) else a for a in self.attributes().values()]
         return (type(self), self.dtype, *map(name, self.operands), *attributes)
@@ -82,16 +93,22 @@ class Constant(Value):
 
 @dataclass(frozen=True, eq=False)
 class Index(Value):
+    """An index expression as data."""
+
     index: Expr
 
 
 @dataclass(frozen=True, eq=False)
 class Condition(Value):
+    """Whether a mask holds."""
+
     mask: Mask
 
 
 @dataclass(frozen=True, eq=False)
 class Apply(Value):
+    """A scalar operation of `ir/ops.py`."""
+
     op: str
 
 
@@ -110,7 +127,7 @@ class Check(Value):
 
 @dataclass(frozen=True, eq=False)
 class Load(Value):
-    """Zero where the mask fails."""
+    """An element of an argument, or zero where the mask fails."""
 
     argument: Argument
     index: Expr
@@ -156,6 +173,8 @@ class Reduction(Value):
 
 @dataclass(frozen=True, eq=False)
 class Part(Value):
+    """One scalar of the state that its operand, a reduction, ends with."""
+
     part: int
 
 
@@ -177,7 +196,7 @@ class ValueBuilder:
         self._made: dict[tuple, Any] = {}
 
     def add(self, value: V) -> V:
-        return self._made.setdefault(value.signature(id), value)
+        return self._made.setdefault(value.key(id), value)
 
     def constant(self, value: Number, dtype: torch.dtype) -> Value:
         return self.add(Constant(dtype, (), value))
@@ -246,7 +265,7 @@ class Fusion:
             self.axes,
             self.sides,
             self.arguments,
-            *(value.signature(numbers.get) for value in self.values),
+            *(value.key(numbers.get) for value in self.values),
         )
 
     @cached_property

@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
-    """A node. Python's arithmetic operators broadcast as torch's do, but never promote types."""
+    """A node of the graph. Python's arithmetic operators broadcast as torch's do, but never promote types."""
 
     shape: Indices
     dtype: torch.dtype
@@ -110,6 +110,8 @@ class Input(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Full(Tensor):
+    """One number in every element."""
+
     value: Number
 
 
@@ -122,6 +124,8 @@ class Iota(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pointwise(Tensor):
+    """A scalar operation of `ir/ops.py` on each element."""
+
     op: str
 
 
@@ -148,6 +152,8 @@ class Scan(Tensor):
 
 @dataclass(frozen=True)
 class IndexMap:
+    """Indices into one tensor, as expressions of another's axes. They count only where the mask holds."""
+
     indices: Indices
     mask: Mask = ALWAYS
 
@@ -162,7 +168,7 @@ class Piece:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Relayout(Tensor):
-    """Each element is a copy from the one operand whose piece covers it."""
+    """A view, pad or concatenation: each element is a copy from the one operand whose piece covers it."""
 
     pieces: tuple[Piece, ...]
 

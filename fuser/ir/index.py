@@ -35,6 +35,8 @@ def _intern(cls: Callable[..., T], *fields: Any) -> T:
 
 
 class Atom:
+    """A factor of a monomial, with the range of its values."""
+
     low: Bound
     high: Bound
     variables: frozenset[Variable]
@@ -69,6 +71,8 @@ Axis = Variable
 
 
 class Binary(Atom):
+    """An operation that no polynomial can say: `kind` is "//", "%", "min" or "max"."""
+
     def __init__(self, kind: str, left: Expr, right: Expr) -> None:
         self.kind, self.left, self.right = kind, left, right
         self.variables = left.variables | right.variables
@@ -102,6 +106,8 @@ Monomial = tuple[Atom, ...]
 
 
 class Expr:
+    """An integer polynomial over atoms. `terms` has each monomial's coefficient."""
+
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = dict(terms)
         self.constant = self.terms.get((), 0)
@@ -161,8 +167,14 @@ class Expr:
         """As text, large strides first. `suffix` follows each number."""
         text = ""
         for monomial, c in sorted(self.terms.items(), key=lambda t: (t[1] < 0, -len(t[0]), -abs(t[1]))):
-            factors = [f"{abs(c)}{suffix}"] * (abs(c) != 1 or not monomial) + [show(a) for a in monomial]
-            text += ((" - " if text else "-") if c < 0 else " + " * bool(text)) + " * ".join(factors)
+            factors = [show(atom) for atom in monomial]
+            if abs(c) != 1 or not monomial:
+                factors.insert(0, f"{abs(c)}{suffix}")
+            if text:
+                text += " - " if c < 0 else " + "
+            elif c < 0:
+                text = "-"
+            text += " * ".join(factors)
         return text or f"0{suffix}"
 
     def __repr__(self) -> str:

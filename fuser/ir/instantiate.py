@@ -24,7 +24,7 @@ def span_of(shape: Indices, strides: Indices) -> Expr:
 
 
 class Instantiator(ValueBuilder):
-    """A tensor that is read through several maps is computed once for each of them."""
+    """Makes the value of a tensor's element. One that is read through several maps is made once for each."""
 
     def __init__(self, boundary: Boundary) -> None:
         super().__init__()

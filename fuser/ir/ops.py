@@ -32,6 +32,19 @@ RELAXED = ("multiply_add", "approximate_exp", "approximate_reciprocal", "approxi
 # Besides these: `where`; `copy`, which gives its first operand; `cast` and `bitcast` to any type; and
 # `philox(key, counter, word)`, one int32 word of Philox4x32-10 under an int64 key and counter.
 
+# About how many simple operations each takes the time of. All that decides by cost reads this one table.
+COSTLY = 8
+COSTS = {
+    **dict.fromkeys((*FLOAT_ONLY, *RELAXED), COSTLY),
+    **dict.fromkeys(("fma", "multiply_add"), 1),
+    **dict.fromkeys(("cast", "copy"), 0.25),
+    "philox": 30,
+}
+
+
+def cost(op: str) -> float:
+    return COSTS.get(op, 1)
+
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in NARROW_FLOATS else dtype

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from fuser.errors import ScheduleError
 from fuser.ir.dag import in_order
@@ -69,9 +70,9 @@ class Assembly:
         self.classes = AxisClasses(tensors)
         self._axes: dict[Dimension, list[Axis]] = {}
         self._all_axes: list[Axis] = []
-        self.arguments = {x: _argument(f"in{k}", x, False) for k, x in enumerate(self.inputs)}
+        self.arguments = {x: _argument("in", k, x) for k, x in enumerate(self.inputs)}
         self.make = _BoundedInstantiator(self._boundary)
-        stores = tuple(self._store(_argument(f"out{k}", x, True), x) for k, x in enumerate(self.outputs))
+        stores = tuple(self._store(_argument("out", k, x), x) for k, x in enumerate(self.outputs))
         used = {value.argument for value in in_order(list[Value](stores)) if isinstance(value, Load)}
         self.read = [x for x in self.inputs if self.arguments[x] in used]
         arguments = (*(self.arguments[x] for x in self.read), *(store.argument for store in stores))
@@ -128,8 +129,9 @@ class Assembly:
         return None
 
 
-def _argument(name: str, tensor: Tensor, fresh: bool) -> Argument:
-    return Argument(name, tensor.dtype, span_of(tensor.shape, dense_strides(tensor.shape)), fresh)
+def _argument(role: Literal["in", "out"], position: int, tensor: Tensor) -> Argument:
+    span = span_of(tensor.shape, dense_strides(tensor.shape))
+    return Argument(role, position, tensor.dtype, span, fresh=role == "out")
 
 
 def _check(inputs: list[Tensor], outputs: list[Tensor], tensors: list[Tensor]) -> None:

@@ -115,7 +115,7 @@ class Traits:
         """For each value, how many reductions must finish one after another before it can be computed."""
         found: dict[Value, int] = {}
         for value in self.fusion.values:
-            before = (found[o] + (isinstance(o, Reduction)) for o in value.operands)
+            before = (found[o] + 1 if isinstance(o, Reduction) else found[o] for o in value.operands)
             found[value] = max(before, default=0)
         return found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal
 
 from fuser.ir.dag import in_order
 from fuser.ir.fusion import Argument, Fusion, Load, Reduction, Running, Store, Value
@@ -52,13 +53,10 @@ class Assembler:
 
     def _argument(self, buffer: Input) -> Argument:
         if buffer not in self.arguments:
-            prefix = "out" if buffer in self.written else "in"
-            number = sum(argument.name.startswith(prefix) for argument in self.arguments.values())
-            span, fresh = (
-                span_of(buffer.shape, buffer.strides),
-                buffer in self.written and self.is_fresh(buffer),
-            )
-            self.arguments[buffer] = Argument(f"{prefix}{number}", buffer.dtype, span, fresh, buffer.by_value)
+            role: Literal["in", "out"] = "out" if buffer in self.written else "in"
+            position = sum(argument.role == role for argument in self.arguments.values())
+            span, fresh = span_of(buffer.shape, buffer.strides), role == "out" and self.is_fresh(buffer)
+            self.arguments[buffer] = Argument(role, position, buffer.dtype, span, fresh, buffer.by_value)
         return self.arguments[buffer]
 
     def _boundary(self, tensor: Tensor, indices: Indices, mask: Mask) -> Value | None:

@@ -8,7 +8,10 @@ import networkx as nx
 
 
 class Contraction:
-    """Keeps a topological order as nodes merge (Pearce and Kelly), so a search stays between the two."""
+    """A DAG under edge contraction, with the test of whether merging two nodes would close a cycle.
+
+    It keeps a topological order as nodes merge (Pearce and Kelly), so a search stays between the two.
+    """
 
     def __init__(self, graph: nx.DiGraph, priority: Callable[[Hashable], int]) -> None:
         self.graph = graph

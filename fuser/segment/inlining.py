@@ -34,13 +34,14 @@ MAX_REPEATED_WORK = 64  # this bound keeps code size linear in the depth of the 
 MAX_BROADCAST_WORK = 16
 MIN_RUN = 256
 LARGE = 1 << 20  # elements; below this, a launch costs more than arithmetic does
-CHEAP_OPS = {*ops.ARITHMETIC, *ops.COMPARISONS, *ops.INTEGER_ONLY, "where", "fma", "multiply_add", "bitcast"}
+TRIVIAL_WORK = 4
+MAX_EXTRA_READS = 1.25  # of a tensor's own bytes
 ALWAYS_ROOTS = (Reduce, Scan, Scatter)
 
 
 @dataclass
 class Cost:
-    """Of computing a tensor in line: work for each element, and the bytes read of each root or input."""
+    """The cost of computing a tensor in line: work for each element, and bytes read of each root or input."""
 
     work: float = 0
     depth: int = 0
@@ -64,16 +65,16 @@ def _reads_of(tensor: Tensor) -> list[Tensor]:
 
 def _own_work(tensor: Tensor) -> float:
     if isinstance(tensor, Pointwise):
-        if tensor.op == "philox":
-            return 30
-        return 0.25 if tensor.op in ("cast", "copy") else 1 if tensor.op in CHEAP_OPS else 8
+        return ops.cost(tensor.op)
     if isinstance(tensor, Gather):
-        return 8  # a check of the index, and a load that waits for another
-    return 0 if isinstance(tensor, Full) else 0.5 if is_view(tensor) else 1
+        return ops.COSTLY  # a check of the index, and a load that waits for another
+    if isinstance(tensor, Full):
+        return 0
+    return 0.5 if is_view(tensor) else 1
 
 
 class Inlining:
-    """`tensors` are in order; `written` are those that must reach memory."""
+    """The choice of `roots` among some tensors, which are in order. The `written` ones must reach memory."""
 
     def __init__(self, tensors: Sequence[Tensor], written: Collection[Tensor], hints: Sizes) -> None:
         self.consumers = consumers_of(tensors)
@@ -147,35 +148,44 @@ class Inlining:
             return False
         if tensor in self._written or isinstance(tensor, ALWAYS_ROOTS):
             return True
+        return (
+            self._is_too_large(tensor)
+            or self._is_dear_to_broadcast(tensor)
+            or self._is_dear_to_repeat(tensor)
+        )
+
+    def _is_too_large(self, tensor: Tensor) -> bool:
+        cost = self.costs[tensor]
+        return cost.depth > MAX_DEPTH or (cost.work > MAX_WORK and not is_view(tensor))
+
+    def _is_dear_to_repeat(self, tensor: Tensor) -> bool:
+        """In line, it would be computed once for each of its uses."""
         cost = self.costs[tensor]
         uses = sum(self._reads[consumer][tensor] for consumer in set(self.consumers[tensor]))
-        if cost.depth > MAX_DEPTH or (cost.work > MAX_WORK and not is_view(tensor)):
-            return True
-        if self._widest_read[tensor] >= 2 * self.numel[tensor] and self._is_dear_to_broadcast(tensor):
-            return True
-        if uses == 1 or cost.work <= 4:
+        if uses == 1 or cost.work <= TRIVIAL_WORK:
             return False
         if cost.work * uses > MAX_REPEATED_WORK:
             return True
         if self._sink[tensor] is not None or self._elements_read[tensor] <= self.numel[tensor]:
             return False  # caches serve the repeated reads, or there are none
-        return sum(cost.reads.values()) > 1.25 * self.bytes_of(tensor)
+        return sum(cost.reads.values()) > MAX_EXTRA_READS * self.bytes_of(tensor)
 
     def _is_dear_to_broadcast(self, tensor: Tensor) -> bool:
+        """In line, it would be computed for each element of a reader that is larger than itself."""
         cost = self.costs[tensor]
-        if not isinstance(tensor, Pointwise) or (tensor.op == "cast" and cost.work < 4):
+        if self._widest_read[tensor] < 2 * self.numel[tensor]:
+            return False
+        if not isinstance(tensor, Pointwise) or (tensor.op == "cast" and cost.work < TRIVIAL_WORK):
             return False
         # The kernel of a reduction finishes its statistics for free.
         if any(isinstance(leaf, Reduce) and leaf.numel == tensor.numel for leaf in cost.reads):
             return True
         # Writing out what a product decodes from fewer bytes would cost more than decoding it again.
         sink = self._sink[tensor]
-        if (
-            sink
-            and is_dot(sink)
-            and sum(cost.reads.values()) < PACKED_SHARE * self.numel[tensor] * sink.operands[0].dtype.itemsize
-        ):
-            return False
+        if sink and is_dot(sink):
+            decoded_bytes = self.numel[tensor] * sink.operands[0].dtype.itemsize
+            if sum(cost.reads.values()) < PACKED_SHARE * decoded_bytes:
+                return False
         # Along the innermost axis, a thread computes it once for all of its vectors.
         limit = MAX_BROADCAST_WORK * (8 if tensor in self._repeated_in_runs else 1)
         return cost.work > limit and self._widest_read[tensor] >= LARGE

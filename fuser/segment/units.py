@@ -137,8 +137,9 @@ class UnitMaker:
                 pieces.append((tensor, write))
                 continue
             assert isinstance(tensor, Relayout)
-            allowed += MAX_PIECES_PER_OPERAND * len(tensor.pieces) * (tensor not in opened)
-            opened.add(tensor)
+            if tensor not in opened:
+                allowed += MAX_PIECES_PER_OPERAND * len(tensor.pieces)
+                opened.add(tensor)
             for source, piece in reversed(list(zip(tensor.operands, tensor.pieces))):
                 assert piece.write is not None
                 here = at(tensor.shape, piece.write.indices)
@@ -186,11 +187,13 @@ class UnitMaker:
             is_plain = mask == ALWAYS and all(index.axes <= own_axes for index in indices)
             unit.reads.append(Touch(self.buffer_of(tensor), indices, is_plain))
             # Any value will do that differs from all others.
-            return Load(tensor.dtype, (), Argument(str(len(unit.reads)), tensor.dtype, ZERO), ZERO, ALWAYS)
+            return Load(tensor.dtype, (), Argument("in", len(unit.reads), tensor.dtype, ZERO), ZERO, ALWAYS)
 
         instantiator, tensor, here = Instantiator(boundary), unit.tensors[0], identity(unit.shape)
         if unit.scatters or unit.accumulates:
-            for operand in tensor.operands[unit.scatters :]:
+            for operand in (
+                tensor.operands[1:] if unit.scatters else tensor.operands
+            ):  # a scatter's base is copied apart
                 instantiator.value(operand, here)
         elif unit.target is None:
             instantiator.compute(tensor, here)
