@@ -76,8 +76,7 @@ def is_too_large(units: list[Unit]) -> bool:
 
 def _coalesced(unit: Unit) -> tuple[list[Sequence[int]], int]:
     """The dimensions that make up each axis, outermost first, and how many of those axes are outer."""
-    root = unit.tensors[0]
-    own = root.own_dims if unit.accumulates and isinstance(root, Reduce) else ()
+    own = unit.own_dims
     order = [dim for dim in unit.order if unit.shape[dim] != ONE]
     accumulated = [dim for dim in order if dim in unit.accumulates]
     shared = [dim for dim in order if dim not in (*accumulated, *own)]

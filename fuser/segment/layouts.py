@@ -1,17 +1,19 @@
 """The layout pass: in what order each intermediate lies in memory, and so in what order each unit loops.
 
 The program's inputs and outputs, and what eager calls take, have eager's strides. The rest is free.
+Most units write in the order in which they read, so that their kernels transpose nothing. A matrix product
+writes either order equally well, so it writes the one that its consumers want.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fuser.ir.graph import Input
-from fuser.ir.index import ZERO, Expr
-from fuser.ir.layout import Indices, axes_of, dense_strides, offset_of
+from fuser.ir.index import ONE, ZERO, Expr
+from fuser.ir.layout import Indices, axes_of, dense_strides, identity, offset_of
 from fuser.ir.program import Sizes
 from fuser.segment.units import Touch, Unit
 
@@ -21,16 +23,20 @@ Order = tuple[int, ...]  # dimensions, outermost first
 def lay_out(units: Sequence[Unit], free: Collection[Input], hints: Sizes) -> dict[Input, Input]:
     """Replace each `free` buffer of the units by one with the chosen strides, and return those.
 
-    Producers come first. A unit writes in the order in which it reads, so that its kernel transposes nothing.
+    Producers come first.
     """
     chosen: dict[Input, Input] = {}
+    wishes = _wishes(units, free, hints) if any(unit.own_dims for unit in units) else {}
 
     def moved(touches: list[Touch]) -> list[Touch]:
         return [touch._replace(buffer=chosen.get(touch.buffer, touch.buffer)) for touch in touches]
 
     for unit in units:
         unit.reads = moved(unit.reads)
-        unit.order = _order_of_target(unit, free, hints) or _order_of_reads(unit, unit.reads, hints)
+        if unit.own_dims:
+            unit.order = _order_of_product(unit, wishes.get(unit.writes[0].buffer))
+        else:
+            unit.order = _order_of_target(unit, free, hints) or _order_of_reads(unit, unit.reads, hints)
         order = tuple(unit.kept.index(dim) for dim in unit.order if dim in unit.kept)
         for buffer in (touch.buffer for touch in unit.writes if touch.buffer in free):
             chosen[buffer] = replace(buffer, strides=dense_strides(buffer.shape, order))
@@ -41,6 +47,39 @@ def lay_out(units: Sequence[Unit], free: Collection[Input], hints: Sizes) -> dic
 def memory_order(strides: Indices, hints: Sizes) -> Order:
     steps = [stride.evaluate(hints) for stride in strides]
     return tuple(sorted(range(len(steps)), key=lambda dim: (steps[dim] != 0, -steps[dim])))
+
+
+def _wishes(units: Sequence[Unit], free: Collection[Input], hints: Sizes) -> dict[Input, Counter[int]]:
+    """For each free buffer, how many reads want each of its dimensions innermost."""
+    wishes: dict[Input, Counter[int]] = defaultdict(Counter)
+    for unit in reversed(units):
+        innermost = _wanted_innermost(unit, free, wishes.get(unit.writes[0].buffer), hints)
+        for read in unit.reads:
+            if innermost is not None and read.buffer in free:
+                moves = [_steps(index, unit.shape, hints)[innermost] != ZERO for index in read.indices]
+                wishes[read.buffer].update(dim for dim, does_move in enumerate(moves) if does_move)
+    return wishes
+
+
+def _wanted_innermost(
+    unit: Unit, free: Collection[Input], wish: Counter[int] | None, hints: Sizes
+) -> int | None:
+    """The dimension of its loop along which it wants to read, if it cares. `wish` is that for its result."""
+    if unit.own_dims:
+        return unit.accumulates[0]
+    everywhere = frozenset().union(*(index.axes for index in identity(unit.shape)))
+    given = [read for read in unit.reads if read.buffer not in free and everywhere <= _offset(read).axes]
+    order = _order_of_target(unit, free, hints) or (_order_of_reads(unit, given, hints) if given else ())
+    if dims := [dim for dim in order if unit.shape[dim] != ONE]:
+        return dims[-1]
+    return wish.most_common(1)[0][0] if wish and len(unit.kept) == len(unit.shape) else None
+
+
+def _order_of_product(unit: Unit, wish: Counter[int] | None) -> Order:
+    """Row-major, as eager's is, unless more reads want it column-major."""
+    m, n = unit.own_dims
+    inner = (n, m) if wish and wish[m] > wish[n] else (m, n)
+    return (*(dim for dim in unit.kept if dim not in inner), *inner, *unit.accumulates)
 
 
 def _order_of_target(unit: Unit, free: Collection[Input], hints: Sizes) -> Order | None:

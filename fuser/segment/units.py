@@ -54,6 +54,12 @@ class Unit:
         return ()
 
     @property
+    def own_dims(self) -> tuple[int, ...]:
+        """If it is a matrix product, the dimension that each operand alone has."""
+        root = self.tensors[0]
+        return root.own_dims if self.accumulates and isinstance(root, Reduce) else ()
+
+    @property
     def kept(self) -> list[int]:
         """The dimensions that its results have."""
         reduced = self.accumulates if isinstance(self.tensors[0], Reduce) else ()

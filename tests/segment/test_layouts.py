@@ -1,0 +1,36 @@
+"""A generated product's result lies in memory as its consumers want it."""
+
+import pytest
+import torch
+
+import fuser
+from tests.support import check
+
+
+def operands(m, n, device="cpu"):
+    return [(torch.randn(shape, device=device) / 4).half() for shape in ((m, 32), (32, n))]
+
+
+@pytest.mark.parametrize(
+    ("consumer", "m", "n", "scheduler"),
+    [
+        (lambda y, other: y.softmax(-1), 256, 64, "persistent rows"),
+        (lambda y, other: y.softmax(-1), 64, 256, "persistent rows"),
+        (lambda y, other: y.float().sum(-1), 256, 64, "inner reduction"),
+        (lambda y, other: y.t().softmax(-1), 64, 256, "persistent rows"),
+        (lambda y, other: y.t().sin().cos().exp().tanh().log1p().softmax(-1), 64, 256, "persistent rows"),
+        (lambda y, other: (y.t() * other).amax(-1), 64, 256, "inner reduction"),
+        (lambda y, other: y.softmax(0), 256, 64, "persistent columns"),  # its result is row-major
+    ],
+)
+def test_a_consumer_reads_a_product_along_its_memory(consumer, m, n, scheduler):
+    args = *operands(m, n, "meta"), torch.empty(n, m, device="meta")
+    report = fuser.explain(lambda a, b, other: consumer(a @ b, other), *args, arch="sm_80", matmul="fused")
+    assert [kernel.scheduler for kernel in report.kernels] == ["matmul", scheduler]
+
+
+def test_either_layout_holds_the_right_values():
+    def fn(a, b):
+        return (a @ b).softmax(-1), (a @ (b * 2)).t().softmax(-1)
+
+    check(fn, *operands(72, 24), arch="sm_80", matmul="fused", launches=4)
