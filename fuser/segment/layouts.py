@@ -68,7 +68,8 @@ def _wanted_innermost(
     if unit.own_dims:
         return unit.accumulates[0]
     everywhere = frozenset().union(*(index.axes for index in identity(unit.shape)))
-    given = [read for read in unit.reads if read.buffer not in free and everywhere <= _offset(read).axes]
+    fixed = [read for read in unit.reads if read.is_plain and read.buffer not in free]
+    given = [read for read in fixed if everywhere <= _offset(read).axes]
     order = _order_of_target(unit, free, hints) or (_order_of_reads(unit, given, hints) if given else ())
     if dims := [dim for dim in order if unit.shape[dim] != ONE]:
         return dims[-1]

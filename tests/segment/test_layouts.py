@@ -20,11 +20,17 @@ def operands(m, n, device="cpu"):
         (lambda y, other: y.t().softmax(-1), 64, 256, "persistent rows"),
         (lambda y, other: y.t().sin().cos().exp().tanh().log1p().softmax(-1), 64, 256, "persistent rows"),
         (lambda y, other: (y.t() * other).amax(-1), 64, 256, "inner reduction"),
+        (
+            lambda y, other: torch.cat([y.t(), other.view(64, 256).t()], 1).softmax(1),
+            64,
+            256,
+            "persistent rows",
+        ),
         (lambda y, other: y.softmax(0), 256, 64, "persistent columns"),  # its result is row-major
     ],
 )
 def test_a_consumer_reads_a_product_along_its_memory(consumer, m, n, scheduler):
-    args = *operands(m, n, "meta"), torch.empty(n, m, device="meta")
+    args = *operands(m, n, "meta"), torch.empty(n, m, dtype=torch.half, device="meta")
     report = fuser.explain(lambda a, b, other: consumer(a @ b, other), *args, arch="sm_80", matmul="fused")
     assert [kernel.scheduler for kernel in report.kernels] == ["matmul", scheduler]
 
