@@ -2,6 +2,7 @@
 
 capture     Dynamo's graph        ->  functional ATen graphs      once for a frame
 translate   an ATen graph         ->  a program of lazy tensors   once for a graph
+lay out     its intermediates     ->  their strides               as segmentation's first step
 segment     a program             ->  its work as fusions         once for a graph
 schedule    a fusion, some sizes  ->  loops, threads and memory   once for a variant
 lower       a schedule            ->  kernel IR                   once for a variant
