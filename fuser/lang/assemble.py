@@ -61,7 +61,7 @@ class _BoundedInstantiator(Instantiator):
 
 
 class Assembly:
-    """A tensor that is read through several maps, as in `x + x.T`, is computed once for each."""
+    """A user's tensors as one fusion. One read through several maps, as in `x + x.T`, is computed for each."""
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)

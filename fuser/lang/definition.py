@@ -22,7 +22,8 @@ from fuser.ir.program import Call, Write
 from fuser.lang.limits import MAX_ELEMENTS, MAX_OPERATIONS, MAX_RANK, check_limit
 
 SIZE_PREFIX = "size_"  # keeps a user's names apart from C++'s and the compiler's
-REDUCTIONS = ("sum", "prod", "min", "max", "argmin", "argmax", "any", "all", "welford")
+SCANS = ("sum", "prod", "min", "max")
+REDUCTIONS = (*SCANS, "argmin", "argmax", "any", "all", "welford")
 
 
 def size(name: str, multiple_of: int = 1) -> Expr:
@@ -58,15 +59,15 @@ def reduce(kind: str, source: Tensor, *dims: int) -> Any:
     if kind in ("any", "all"):
         source, kind = source.to(torch.bool), "max" if kind == "any" else "min"
     parts = graph.reduce(kind, source, dims or range(source.rank))
-    if kind.startswith("arg"):
+    if kind in ("argmin", "argmax"):
         return parts[1].to(torch.int64)
     return parts[:2] if kind == "welford" else parts[0].to(source.dtype)
 
 
 def scan(kind: str, source: Tensor, dim: int) -> Tensor:
     """The running "sum", "prod", "min" or "max" along a dimension."""
-    if kind not in REDUCTIONS[:4]:
-        raise ScheduleError(f"can't scan by {kind!r}: choose from {', '.join(REDUCTIONS[:4])}")
+    if kind not in SCANS:
+        raise ScheduleError(f"can't scan by {kind!r}: choose from {', '.join(SCANS)}")
     _check_dims(source, [dim])
     return graph.scan(kind, source, dim)
 

@@ -39,7 +39,7 @@ class Schedule(schedule.Schedule):
     def __getitem__(self, key: Tensor | str) -> Stage:
         """The stage that computes a tensor, or loads it if it is an input. A name, or its stem, works too."""
         if isinstance(key, str):
-            found = [stage for stage in self.stages if key in (stage.name, stage.name.rsplit("_", 1)[0])]
+            found = [stage for stage in self.stages if key in (stage.name, stage.stem)]
         else:
             values = [
                 value for (tensor, _, _), value in self.assembly.make.instances.items() if tensor is key

@@ -20,7 +20,7 @@ Body = tuple[Statement, ...]
 
 
 class Builder:
-    """Statements go to the body that is open. A node of another kernel is refused as a child."""
+    """Makes one kernel's nodes, and refuses another's as their children. Statements go to the open body."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -80,13 +80,9 @@ class Builder:
             self.add(ir.If, mask, body)
 
     def branches(self, mask: Mask, body: Body, otherwise: Body) -> Body:
-        return (
-            body
-            if mask == ALWAYS
-            else otherwise
-            if mask == NEVER
-            else (self.make(ir.If, mask, body, otherwise),)
-        )
+        if mask in (ALWAYS, NEVER):
+            return body if mask == ALWAYS else otherwise
+        return (self.make(ir.If, mask, body, otherwise),)
 
     def declare(self, name: str, dtype: torch.dtype, memory: str = "local", size: IntLike = 1) -> Buffer:
         buffer = Buffer(self.unique(name), dtype, memory, as_expr(size), dtype.itemsize, memory == "shared")
@@ -112,9 +108,15 @@ class Builder:
     def address(self, buffer: Buffer, index: Expr = ZERO, writes: bool = False) -> Scalar:
         return self.make(ir.Address, buffer.dtype, buffer, index, writes)
 
-    def intrinsic(self, name: str, *args: Scalar | Expr, constants: tuple[int, ...] = ()) -> None:
+    def intrinsic(
+        self,
+        name: str,
+        *args: Scalar | Expr,
+        constants: tuple[int, ...] = (),
+        cls: type[ir.Intrinsic] = ir.Intrinsic,
+    ) -> None:
         scalars = tuple(self.index(arg, torch.int32) if isinstance(arg, Expr) else arg for arg in args)
-        self.add(ir.Intrinsic, name, scalars, constants)
+        self.add(cls, name, scalars, constants)
 
     def call(self, op: str, *args: Scalar | Number, dtype: torch.dtype | None = None) -> Scalar:
         """Numbers, and by default the result, take the type of the last scalar."""

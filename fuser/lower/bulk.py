@@ -8,7 +8,7 @@ from fuser.ir.index import ONE, ZERO
 from fuser.ir.vectors import tiled_strides
 from fuser.lower.builder import Builder
 from fuser.lower.indexing import Indexer
-from fuser.lower.kernel_ir import Buffer, TensorMap
+from fuser.lower.kernel_ir import Buffer, BulkCopy, TensorMap
 from fuser.lower.tensor_cores import SWIZZLE_ROW
 from fuser.schedule.stage import Stage
 
@@ -40,8 +40,12 @@ def copy_in_bulk(b: Builder, indexer: Indexer, stage: Stage, target: Buffer) -> 
     tiled = TensorMap(offset, tuple(a.extent for a in order), tuple(strides[a] for a in order[1:]), box)
     name = b.unique(f"{load.argument.name}_map")
     source = Buffer(name, load.dtype, "tensor map", ONE, argument=load.argument, tensor_map=tiled)
-    target.alignment = SWIZZLE_BYTES
+    target.alignment, target.in_bulk = SWIZZLE_BYTES, True
     start = b.address(target, place.substitute(corner), writes=True)
     b.intrinsic(
-        f"copy_box{len(order)}", start, b.address(source), *(values[a].substitute(corner) for a in order)
+        f"copy_box{len(order)}",
+        start,
+        b.address(source),
+        *(values[a].substitute(corner) for a in order),
+        cls=BulkCopy,
     )

@@ -30,7 +30,10 @@ MAX_LOCAL_BYTES = 1 << 16
 
 
 class Emitter:
-    """`buffers` holds each stage's buffers, one for each part. It carries global scratch between launches."""
+    """Turns the stages of one launch into statements.
+
+    `buffers` holds each stage's buffers, one for each part, and carries global scratch between launches.
+    """
 
     def __init__(
         self, b: Builder, indexer: Indexer, launch: Launch, buffers: dict[Stage, list[Buffer]]

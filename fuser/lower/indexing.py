@@ -45,6 +45,8 @@ class Storage:
 
 
 class Indexer:
+    """Derives each stage's buffer, and the indices and guards of its accesses, from its loops."""
+
     def __init__(self, flow: Dataflow, launches: list[Launch]) -> None:
         self.flow = flow
         self._launch = {stage: launch for launch in launches for stage in launch.stages}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,11 @@ import torch
 
 from fuser.gpu import WARP
 from fuser.ir.fusion import Argument
-from fuser.ir.index import ZERO, Axis, Expr, Variable
-from fuser.ir.mask import Mask
+from fuser.ir.index import ONE, ZERO, Axis, Expr, Variable
+from fuser.ir.mask import ALWAYS, Mask
 from fuser.ir.ops import Number
+
+SHUFFLES = ("shuffle_xor", "shuffle_up")  # the operations by which a warp's threads exchange values
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class TensorMap:
 
 @dataclass(eq=False)
 class Buffer:
-    """`size` counts elements; `offset` and `alignment`, bytes.
+    """An array in some memory. Its `size` counts elements, and its `offset` and `alignment` bytes.
 
     In a `contended` buffer a thread may touch what another wrote, so its accesses need barriers.
     """
@@ -43,6 +45,7 @@ class Buffer:
     zeroed: bool = False
     offset: Expr = ZERO
     slots: int = 1
+    in_bulk: bool = False  # TMA fills it
     tensor_map: TensorMap | None = None
 
     @property
@@ -52,9 +55,10 @@ class Buffer:
 
 @dataclass(eq=False)
 class Kernel:
-    """`dimensions` has a variable for each parallel dimension, whose extent is the launch's.
+    """One launch in kernel IR: the statements that each thread runs, and what the launch must provide.
 
-    Parameters are the `buffers`, then the `scalars`: each a variable, or how to compute it on the host.
+    `dimensions` has a variable for each parallel dimension, whose extent is the launch's. Parameters are the
+    `buffers`, then the `scalars`: each a variable, or how to compute it on the host.
     """
 
     label: str
@@ -73,9 +77,8 @@ class Kernel:
 
     def launched(self, dimension: str) -> Expr:
         """The extent, with a producer's threads."""
-        return self.extent(dimension) + (
-            dimension == "thread.y" and any(isinstance(s, Producer) for s in self.body)
-        )
+        has_producer = dimension == "thread.y" and any(isinstance(s, Producer) for s in self.body)
+        return self.extent(dimension) + 1 if has_producer else self.extent(dimension)
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,7 @@ class Test(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Read(Scalar):
-    """Zero where the mask fails."""
+    """An element of a buffer, or zero where the mask fails."""
 
     buffer: Buffer
     index: Expr
@@ -138,7 +141,7 @@ class Read(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Call(Scalar):
-    """An operation of `ir.ops`, `shuffle_xor`, `shuffle_up`, `checked_index`, or an approximation."""
+    """An operation of `ir.ops`, one of the `SHUFFLES`, `checked_index`, or an approximation."""
 
     op: str
     args: tuple[Scalar, ...]
@@ -160,7 +163,7 @@ class Statement(Node):
 
 @dataclass(frozen=True, eq=False)
 class Declare(Statement):
-    """A buffer's contents mean nothing before this point, nor past the end of the enclosing body."""
+    """Starts a buffer's life, which lasts to the end of the enclosing body."""
 
     buffer: Buffer
 
@@ -176,7 +179,7 @@ class Write(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Copy(Statement):
-    """`width` adjacent elements in one access. Where the mask fails, zeros are written."""
+    """A copy of `width` adjacent elements in one access. Where the mask fails, zeros are written."""
 
     target: Buffer
     target_index: Expr
@@ -196,8 +199,20 @@ class Intrinsic(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class BulkCopy(Intrinsic):
+    """A copy of a box of a tensor into shared memory, by TMA."""
+
+
+@dataclass(frozen=True, eq=False)
+class WarpgroupProduct(Intrinsic):
+    """One `wgmma` of 64 rows by `width` columns. Its arguments are the accumulator and the two tiles."""
+
+    width: int = 8
+
+
+@dataclass(frozen=True, eq=False)
 class Producer(Statement):
-    """The block gets one more row of threads along y. The first of them runs the body, and all then exit."""
+    """Warp specialization: a further row of threads along y, whose first runs the body. All then exit."""
 
     body: tuple[Statement, ...]
 
@@ -212,11 +227,15 @@ class Bind(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Loop(Statement):
-    """`kind` is "serial", "unroll", "vector", or "required vector"."""
+    """A loop over an axis. Its `kind` is "serial", "unroll", "vector", or "required vector"."""
 
     axis: Axis
     kind: str
     body: tuple[Statement, ...]
+
+    @property
+    def is_vector(self) -> bool:
+        return self.kind in ("vector", "required vector")
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,7 +260,7 @@ class Break(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Statement):
-    """Of the block, or of the cluster."""
+    """Waits for all threads of the block, or of the cluster."""
 
     scope: str = "block"
 
@@ -253,6 +272,13 @@ class HandOver(Statement):
     counters: Buffer
     index: Expr
     count: Expr
+
+
+def assigned_once(body: Sequence[Statement], writes: Mapping[Buffer, int]) -> set[Buffer]:
+    """The local scalars that a body declares and then gives their only value. They need no storage."""
+    declared = {s.buffer for s in body if isinstance(s, Declare) and s.buffer.memory == "local"}
+    assigned = {s.buffer for s in body if isinstance(s, Write) and s.mask == ALWAYS}
+    return {buffer for buffer in declared & assigned if buffer.size == ONE and writes[buffer] == 1}
 
 
 def reads_of(statement: Statement) -> list[Buffer]:

@@ -24,12 +24,11 @@ def _lines(body: Sequence[ir.Statement], indent: str) -> Iterator[str]:
             yield f"{indent}producer:"
             yield from _lines(statement.body, indent + "  ")
         elif isinstance(statement, ir.If):
-            for heading, branch in (
-                (f"if {statement.mask}:", statement.body),
-                ("else:", statement.otherwise),
-            ):
-                yield from [indent + heading] * bool(branch)
-                yield from _lines(branch, indent + "  ")
+            yield f"{indent}if {statement.mask}:"
+            yield from _lines(statement.body, indent + "  ")
+            if statement.otherwise:
+                yield f"{indent}else:"
+                yield from _lines(statement.otherwise, indent + "  ")
         else:
             yield indent + _text(statement)
 
@@ -37,11 +36,13 @@ def _lines(body: Sequence[ir.Statement], indent: str) -> Iterator[str]:
 def _text(node: Any) -> str:
     match node:
         case ir.Declare(buffer=x):
-            place = f" at byte {x.offset}" * (x.memory == "shared")
+            place = f" at byte {x.offset}" if x.memory == "shared" else ""
             return f"{x.memory} {x.name}: {dtype_name(x.dtype)}[{x.size}]{place}"
         case ir.Read() | ir.Write():
-            value = f" {'+' * node.atomic_add}= {_text(node.value)}" if isinstance(node, ir.Write) else ""
-            return f"{node.buffer.name}[{node.index}]{value}" + f" if {node.mask}" * (node.mask != ALWAYS)
+            text = f"{node.buffer.name}[{node.index}]"
+            if isinstance(node, ir.Write):
+                text += f" {'+=' if node.atomic_add else '='} {_text(node.value)}"
+            return text if node.mask == ALWAYS else f"{text} if {node.mask}"
         case ir.Call():
             return f"{node.op}({', '.join(map(_text, node.args))})"
         case ir.Literal():

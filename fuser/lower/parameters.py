@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from enum import Enum, auto
 from functools import lru_cache
 
 import torch
@@ -23,11 +24,18 @@ def _expressions(kernel: Kernel) -> Iterator[Expr]:
             yield from part.bounds if isinstance(part, Mask) else [part] if isinstance(part, Expr) else []
 
 
-def divides_by_multiplying(atom: Atom) -> bool:
-    """The GPU has no integer divider, so the host prepares a multiplier for each run-time divisor."""
-    if not isinstance(atom, Binary) or atom.kind not in ("//", "%") or atom.is_size:
-        return False
-    return atom.right.value is None and is_nonnegative(atom.left)
+class Division(Enum):
+    """How a quotient or remainder of indices is computed."""
+
+    MULTIPLYING = auto()  # by a multiplier that the host prepares, since dividers are slow or absent
+    UNSIGNED = auto()
+    FLOORED = auto()
+
+
+def division_for(atom: Binary, may_multiply: bool = True) -> Division:
+    if not is_nonnegative(atom.left):
+        return Division.FLOORED
+    return Division.MULTIPLYING if may_multiply and atom.right.value is None else Division.UNSIGNED
 
 
 def collect_parameters(b: Builder) -> None:
@@ -50,7 +58,8 @@ def collect_parameters(b: Builder) -> None:
             elif isinstance(atom, Binary):
                 visit(atom.left)
                 visit(atom.right)
-                if divides_by_multiplying(atom) and HostValue(atom.right, "shift") not in values:
+                multiplies = atom.kind in ("//", "%") and division_for(atom) is Division.MULTIPLYING
+                if multiplies and HostValue(atom.right, "shift") not in values:
                     name = b.unique("divisor")
                     values.update({HostValue(atom.right, r): f"{name}_{r}" for r in ("multiplier", "shift")})
 

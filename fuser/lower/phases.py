@@ -15,7 +15,10 @@ from fuser.schedule.stage import BLOCKS, CLUSTER, PARALLEL, THREADS, Stage
 
 @dataclass
 class Launch:
-    """`late` stages read what other blocks wrote, so they run in the last block along `handed_over`."""
+    """The part of a schedule that is one launch.
+
+    `late` stages read what other blocks wrote, so they run in the last block along `handed_over`.
+    """
 
     stages: list[Stage]
     dimensions: dict[str, Axis]

@@ -15,7 +15,7 @@ from fuser.ir.mask import ALWAYS, all_of
 from fuser.ir.ops import dtype_name
 from fuser.lower.builder import Builder
 from fuser.lower.indexing import Indexer
-from fuser.lower.kernel_ir import Buffer, Scalar
+from fuser.lower.kernel_ir import Buffer, Scalar, WarpgroupProduct
 from fuser.schedule.stage import Stage, Use
 
 SWIZZLE_ROW = 64  # elements: the 128 bytes that TMA and wgmma swizzle within
@@ -36,9 +36,8 @@ def multiply(b: Builder, indexer: Indexer, stage: Stage, buffers: dict[Stage, li
     if tile.is_warpgroup:
         tiles = [_shared_tile(b, indexer, stage, operand, side, buffers) for operand, side in sides]
         name = f"wgmma_{dtype_name(tiles[0][0].dtype)}_{tile.n.extent}"
-        b.intrinsic(
-            name, total, *(address for address, _, _ in tiles), constants=(*tiles[0][1:], *tiles[1][1:])
-        )
+        args, layouts = (total, tiles[0][0], tiles[1][0]), (*tiles[0][1:], *tiles[1][1:])
+        b.add(WarpgroupProduct, name, args, layouts, tile.n.extent.constant)
     else:
         registers = [
             word for operand, side in sides for word in _fragment(b, indexer, stage, operand, side, buffers)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from fuser.errors import ScheduleError
-from fuser.ir.fusion import Fusion, Reduction, Running, Value, ValueBuilder
+from fuser.ir.fusion import Fusion, Running, Value, ValueBuilder
 from fuser.ir.index import ZERO, Axis, Expr, IntLike, as_expr, divides
 from fuser.schedule import inlining, placement, rewrites
 from fuser.schedule.axes import new_axis
@@ -345,7 +345,7 @@ class Schedule:
 
     def _insert(self, like: Stage, before: Stage | None, suffix: str, **changes: Any) -> Stage:
         """A new stage with the loops of `like`, and just after it unless `before` says otherwise."""
-        name = self.flow.new_name(f"{like.name.rsplit('_', 1)[0]}_{suffix}")
+        name = self.flow.new_name(f"{like.stem}_{suffix}")
         fields: dict[str, Any] = {
             "loops": list(like.loops),
             "bindings": dict(like.bindings),
@@ -364,7 +364,7 @@ class Schedule:
         loops = self.flow.kept_loops(stage)
         bindings = {loop: kind for loop, kind in stage.bindings.items() if loop in loops}
         copy = Stage(
-            self.flow.new_name(f"{stage.name.rsplit('_', 1)[0]}_{_checked(memory)}"),
+            self.flow.new_name(f"{stage.stem}_{_checked(memory)}"),
             loops,
             bindings,
             value=None,
@@ -454,7 +454,7 @@ class Schedule:
         """Let a Welford or softmax reduction summarize these innermost loops before it updates its state."""
         loops = [self.axis_of(stage, ref) for ref in axes]
         is_run = all(self.flow.reduces(stage, loop) and stage.bindings.get(loop) == UNROLL for loop in loops)
-        if not (isinstance(stage.value, Reduction) and stage.value.combiner.summarize) or stage.merges:
+        if not stage.can_batch:
             raise ScheduleError(f"can't batch axes {loops}: {stage} is no Welford or softmax reduction")
         if not is_run or stage.serial[len(stage.serial) - len(loops) :] != loops:
             raise ScheduleError(

@@ -17,6 +17,8 @@ BLOCKS = ("block.x", "block.y", "block.z")
 PARALLEL = (*THREADS, CLUSTER, *BLOCKS)
 UNROLL, VECTOR = "unroll", "vector"
 MEMORIES = ("local", "shared", "global")
+# Arithmetic on 16-bit floats as they are, and the device helper that does it on two at once.
+PAIRED_OPS = {"narrow_decode": "pair_decode", "narrow_fma": "pair_fma"}
 
 
 @dataclass(eq=False, repr=False)
@@ -104,6 +106,11 @@ class Stage(Nest):
     in_bulk: bool = False  # its two innermost loops are one copy by the tensor memory accelerator
 
     @property
+    def stem(self) -> str:
+        """Its name, without the number that makes it unique."""
+        return self.name.rpartition("_")[0]
+
+    @property
     def domain(self) -> tuple[Axis, ...]:
         """The axes that its loops must cover: its iteration domain."""
         return (*self.axes, *self.reduced)
@@ -138,13 +145,17 @@ class Stage(Nest):
         return isinstance(self.value, Reduction)
 
     @property
+    def can_batch(self) -> bool:
+        """Whether it is a reduction whose update for one element costs more than summarizing a run does."""
+        return isinstance(self.value, Reduction) and bool(self.value.combiner.summarize) and not self.merges
+
+    @property
     def is_scan(self) -> bool:
         return isinstance(self.value, Running)
 
     @property
     def computes_in_pairs(self) -> bool:
-        """Arithmetic on 16-bit floats as they are, which takes two to a register."""
-        return isinstance(self.value, Apply) and self.value.op.startswith("narrow_")
+        return isinstance(self.value, Apply) and self.value.op in PAIRED_OPS
 
     @property
     def moves_data(self) -> bool:

@@ -47,7 +47,9 @@ class Llvm:
 
     def __init__(self, cpu: Cpu, options: Options) -> None:
         self.cpu, self.options = cpu, options
-        features = [*(f"+{name}" for name in sorted(cpu.features)), *[_WIDE_VECTORS] * cpu.has_masks]
+        features = [f"+{name}" for name in sorted(cpu.features)]
+        if cpu.has_masks:
+            features.append(_WIDE_VECTORS)
         self._machine = (cpu.triple, cpu.name, ",".join(features), min(options.opt_level, 2))
         self.settings: tuple = (*self._machine, llvmlite.__version__, binding.llvm_version_info)
 

@@ -13,7 +13,7 @@ USUAL_CACHE_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Cpu:
-    """`triple`, `name` and `features` are in LLVM's words. Schedules divide their work for `cores`."""
+    """A CPU to compile for, in LLVM's words. Schedules divide their work for its `cores`."""
 
     triple: str
     name: str

@@ -41,7 +41,7 @@ _ERRORS = {
 
 @dataclass(frozen=True)
 class CpuLaunchSpec(LaunchSpec):
-    """The grid counts tasks, the block lanes, and `shared_bytes` each thread's workspace.
+    """A native kernel's launch. The grid counts tasks, the block lanes, and `shared_bytes` the workspace.
 
     `large_outputs` are the positions of those that are worth huge pages.
     """

@@ -152,7 +152,9 @@ def _launcher(function: driver.Function, spec: LaunchSpec) -> Callable[[Sequence
     size.x, size.y, size.z = spec.cluster
     overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
-    attributes = [cluster] * (spec.cluster != (1, 1, 1)) + [overlap] * spec.overlaps
+    attributes = [] if spec.cluster == (1, 1, 1) else [cluster]
+    if spec.overlaps:
+        attributes.append(overlap)
 
     @functools.lru_cache(maxsize=8)
     def configuration(stream: int, numbers: tuple[int, ...]) -> Any:

@@ -7,6 +7,7 @@ import functools
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,23 @@ from fuser.targets.cuda.sass import disassemble
 
 CU12_REMEDY = 'install fuser with its cu12 extra (pip install ".[cu12]") beside a CUDA 12 build of torch'
 _FORBIDS_CONTRACTION = re.compile(r"^#pragma STDC FP_CONTRACT OFF$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class CudaSource(Source):
+    """A source that says what it needs of NVRTC beyond the usual flags."""
+
+    may_contract: bool  # whether NVRTC may fuse multiplies with adds
+    uses_wgmma: bool  # which exists on Hopper alone, and has an architecture of its own
+
+    @classmethod
+    def of(cls, source: Source) -> CudaSource:
+        """A generated kernel is one already. Of a user's own or edited source there is only the text to go by."""
+        if isinstance(source, CudaSource):
+            return source
+        return cls(
+            source.name, source.text, not _FORBIDS_CONTRACTION.search(source.text), "wgmma." in source.text
+        )
 
 
 @functools.cache
@@ -95,7 +113,10 @@ def flags(capability: int, options: Options) -> tuple[str, ...]:
 
 def compile_source(source: Source, flags: Sequence[str]) -> Binary:
     """Compile one kernel. NVRTC releases the GIL, so threads run this in parallel."""
-    if _FORBIDS_CONTRACTION.search(source.text):  # NVRTC ignores the pragma, and has a flag for it
+    source = CudaSource.of(source)
+    if source.uses_wgmma:
+        flags = [flag.replace("sm_90", "sm_90a") for flag in flags]
+    if not source.may_contract:  # NVRTC ignores the pragma that says so
         flags = [*(flag for flag in flags if not flag.startswith("--fmad=")), "--fmad=false"]
     [program] = _call("nvrtcCreateProgram", source.text.encode(), f"{source.name}.cu".encode(), 0, [], [])
     try:
@@ -137,13 +158,7 @@ class Nvrtc:
         self.settings: tuple = (self.flags, version())
 
     def compile(self, source: Source) -> Binary:
-        # wgmma exists on Hopper alone, and has an architecture of its own.
-        chosen = (
-            [flag.replace("sm_90", "sm_90a") for flag in self.flags]
-            if "wgmma." in source.text
-            else self.flags
-        )
-        return compile_source(source, chosen)
+        return compile_source(source, self.flags)
 
     def dump(self, source: Source, result: Binary | Exception) -> None:
         if isinstance(result, Exception):

@@ -43,7 +43,7 @@ PASSES: tuple[Pass, ...] = (
 
 
 class CudaTarget(Target):
-    """For CPU tensors it describes the GPU of the option `arch`, and launches in the simulator."""
+    """An NVIDIA GPU. For CPU tensors it is the one of the option `arch`, and launches in the simulator."""
 
     headings = ("grid", "block", "shared", "registers", "spills")
 
@@ -72,7 +72,7 @@ class CudaTarget(Target):
 
     def print(self, kernel: Kernel) -> Source:
         options = self.options
-        return Source(*print_cuda(kernel, self.gpu, options.static_shared, self._overlaps, options.fma))
+        return print_cuda(kernel, self.gpu, options.static_shared, self._overlaps, options.fma)
 
     def compiler(self) -> Compiler:
         return Nvrtc(self.gpu.capability, self.options)

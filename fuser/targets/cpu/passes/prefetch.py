@@ -60,7 +60,7 @@ def _nests(body: Body, around: Nest) -> Iterator[tuple[Nest, list[ir.Read]]]:
 
 def _cost(loop: Loop) -> int:
     return sum(
-        10 if n.op.removeprefix("approximate_") in ops.FLOAT_ONLY else 1
+        10 if n.op in (*ops.FLOAT_ONLY, "approximate_exp") else 1
         for n in ir.walk(loop)
         if isinstance(n, ir.Call)
     )

@@ -10,28 +10,27 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from fuser.ir.index import ZERO, Axis, Expr, Variable, by_index, is_nonnegative
-from fuser.ir.mask import ALWAYS, NEVER, Mask, nonnegative
+from fuser.ir.index import ZERO, Axis, Expr
+from fuser.ir.mask import ALWAYS, NEVER, nonnegative
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Body, Builder
 from fuser.lower.kernel_ir import Statement
+from fuser.lower.peeling import unguarded, worst_case
 
 
 def split_steady_state(b: Builder) -> None:
     def rule(loop: Statement) -> Body | None:
-        is_serial = isinstance(loop, ir.Loop) and loop.kind == "serial"
-        return (b.changed(loop, body=_versions(b, loop)),) if is_serial else None  # type: ignore[arg-type]
+        if isinstance(loop, ir.Loop) and loop.kind == "serial":
+            return (b.changed(loop, body=_versions(b, loop)),)
+        return None
 
     b.kernel.body = b.rewrite(b.kernel.body, rule)
 
 
 def _falls_along(bound: Expr, axes: Collection[Axis]) -> bool:
     """Whether the bound is linear in these axes, and never rises along them."""
-    return all(
-        len(monomial) == 1 and isinstance(monomial[0], Variable) and is_nonnegative(-factor)
-        for monomial, factor in by_index(bound).items()
-        if any(not atom.variables.isdisjoint(axes) for atom in monomial)
-    )
+    corner = worst_case(bound, axes)
+    return corner is not None and ZERO not in corner.values()
 
 
 def _versions(b: Builder, loop: ir.Loop) -> Body:
@@ -56,16 +55,7 @@ def _versions(b: Builder, loop: ir.Loop) -> Body:
         rest = (b.make(ir.If, some, rest, (b.make(ir.Break),)),)
     if not has_steady_state:
         return rest
-
-    def unguarded(node: ir.Node) -> ir.Node | None:
-        if isinstance(node, ir.Read | ir.Write | ir.Test):
-            return b.changed(
-                node, mask=Mask(tuple(bound for bound in node.mask.bounds if bound not in usual))
-            )
-        return None
-
-    steady = tuple(b.replace_nodes(statement, unguarded) for statement in loop.body)
-    return (b.make(ir.If, nonnegative(*usual).substitute(last), steady, rest),)
+    return (b.make(ir.If, nonnegative(*usual).substitute(last), unguarded(b, loop.body, usual), rest),)
 
 
 def _rolled_up(b: Builder, body: Body) -> Body:

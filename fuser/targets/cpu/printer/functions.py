@@ -227,7 +227,7 @@ def libm(name: str, *operands: Vector) -> Vector:
     x, *_ = operands = tuple(operands[0].matched(*operands[1:]))
     code, result = x.code, x.code.slot(x.type)
     with code.loop("lane", "0", str(x.lanes)) as (lane, _end):
-        function = name + "f" * (x.dtype == torch.float32)
+        function = f"{name}f" if x.dtype == torch.float32 else name
         arguments = (f"{x.element} {operand.lane(lane)}" for operand in operands)
         # LLVM would fold a known function of a constant, to other bits than libm's.
         value = code.call(x.element, function, *arguments, attributes="nobuiltin")

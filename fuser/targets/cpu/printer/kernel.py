@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from fuser.ir.fusion import ZERO_DIVISOR
-from fuser.ir.index import ONE, ZERO, Atom, Binary, Expr, Variable, is_nonnegative, product, total
+from fuser.ir.index import ONE, ZERO, Atom, Binary, Expr, Variable, product, total
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
 from fuser.lower.kernel_ir import Buffer, HostValue, Kernel, Scalar, Statement
-from fuser.lower.parameters import divides_by_multiplying
+from fuser.lower.parameters import Division, division_for
 from fuser.targets.cpu.description import CACHE_LINE, Cpu
 from fuser.targets.cpu.printer.entry import FOR_TASKS, Status, entry_point
 from fuser.targets.cpu.printer.memory import Access
@@ -49,7 +49,10 @@ def _varying(kernel: Kernel) -> set[Buffer | Variable]:
         if isinstance(node, ir.Bind) or (isinstance(node, ir.Write) and node.buffer.memory == "local"):
             own = sources.setdefault(node.variable if isinstance(node, ir.Bind) else node.buffer, set())
             for part in (part for inner in ir.walk(node) for part in inner.parts().values()):
-                own.update(part.axes if isinstance(part, Expr | Mask) else [part] * isinstance(part, Buffer))
+                if isinstance(part, Expr | Mask):
+                    own.update(part.axes)
+                elif isinstance(part, Buffer):
+                    own.add(part)
     found: set[Buffer | Variable] = {kernel.dimensions["thread.x"]}
     while more := [item for item, own in sources.items() if item not in found and not found.isdisjoint(own)]:
         found.update(more)
@@ -94,7 +97,7 @@ class _Printer:
         # Scratch that other tasks write mustn't look private to the compiler.
         private = {self.pointers[x] for x in self.kernel.buffers if x.argument and x.memory == "global"}
         own = "".join(
-            f",\n    {type} {'noalias ' * (name in private)}{name}" for type, name in self.parameters
+            f",\n    {type} {'noalias ' if name in private else ''}{name}" for type, name in self.parameters
         )
         fixed = "ptr noalias %workspace, i64 %begin, i64 %end" + "".join(
             f", i64 %{name}" for name in FOR_TASKS
@@ -109,15 +112,12 @@ class _Printer:
 
     def _statements(self, body: Sequence[Statement]) -> None:
         writes = Counter(node.buffer for node in _statements_in(body) if isinstance(node, ir.Write))
-        assigned = {
-            s.buffer for s in body if isinstance(s, ir.Write) and s.mask == ALWAYS and writes[s.buffer] == 1
-        }
-        single: set[Buffer] = set()  # they get one value, and need no memory
+        single = ir.assigned_once(body, writes)
         with self._scope():
             for statement in body:
                 match statement:
-                    case ir.Declare(buffer=x) if x.memory == "local" and x.size == ONE and x in assigned:
-                        single.add(x)
+                    case ir.Declare(buffer=x) if x in single:
+                        pass
                     case ir.Write(buffer=x) if x in single:
                         self.known[x] = self._scalar(statement.value).widened(self._width(x))
                     case _:
@@ -278,7 +278,8 @@ class _Printer:
             terms = [cast(self._index(same), dtype)] if ZERO not in (same, rest) else []
             for monomial, coefficient in (index if rest == ZERO else rest).terms.items():
                 factors = [cast(self._atom(atom), dtype) for atom in monomial]
-                factors += [self.code.constant(coefficient, dtype)] * (coefficient != 1 or not monomial)
+                if coefficient != 1 or not monomial:
+                    factors.append(self.code.constant(coefficient, dtype))
                 terms.append(reduce(Vector.__mul__, factors))
             self.known[index] = reduce(Vector.__add__, terms) if terms else self.code.constant(0, dtype)
         return self.known[index]
@@ -297,13 +298,14 @@ class _Printer:
     def _binary(self, atom: Binary, left: Vector, right: Vector) -> Vector:
         if atom.kind in ("min", "max"):
             return left.intrinsic(f"s{atom.kind}", right)
-        if divides_by_multiplying(atom) and self.kernel.index_dtype == torch.int32:
+        division = division_for(atom, may_multiply=self.kernel.index_dtype == torch.int32)
+        if division is Division.MULTIPLYING:
             multiplier, shift = (
                 self.known[self.host[HostValue(atom.right, r)]] for r in ("multiplier", "shift")
             )
             wide = left.convert("zext", torch.int64)
             quotient = cast(((wide * (multiplier & 0xFFFFFFFF) >> 32) + wide) >> shift, left.dtype)
-        elif is_nonnegative(atom.left):
+        elif division is Division.UNSIGNED:
             return left.binary("udiv" if atom.kind == "//" else "urem", right.at_least(1))
         else:
             right = right.at_least(1)
@@ -314,5 +316,4 @@ class _Printer:
 def _statements_in(body: Sequence[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, ir.Loop | ir.If):
-            yield from _statements_in((*statement.body, *getattr(statement, "otherwise", ())))
+        yield from _statements_in([child for child in statement.children if isinstance(child, Statement)])

@@ -17,7 +17,7 @@ MAX_SHUFFLED_STRIDE = 4
 
 @dataclass(frozen=True)
 class Access:
-    """Elements at `offsets` from `pointer`, in the lanes that `mask` has, or in all.
+    """A load or store of the elements at `offsets` from `pointer`, in the lanes that `mask` has, or in all.
 
     `stride` is the step from lane to lane, if that is a known constant. Otherwise offsets that `may_run` are
     often adjacent, which is worth a test at run time. A store that `may_stream` goes past the caches if its

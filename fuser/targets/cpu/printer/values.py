@@ -122,13 +122,13 @@ class Code:
         self.add(f"br label {latch}")
         self.start(latch)
         self.add(f"{following} = add nuw nsw i64 {counter}, 1")
-        self.add(f"br label {head}" + f", !llvm.loop {UNROLLED}" * unrolled)
+        self.add(f"br label {head}, !llvm.loop {UNROLLED}" if unrolled else f"br label {head}")
         self.start(end)
 
 
 @dataclass(frozen=True)
 class Vector:
-    """With one lane, it stands for a value that is the same in all. Operators widen it as needed."""
+    """An LLVM vector value. One of a single lane is the same in all, and operators widen it as needed."""
 
     code: Code
     text: str
@@ -222,7 +222,7 @@ class Vector:
         return self.code.call("i1", f"llvm.vector.reduce.and.{self.in_names}", str(self))
 
     def _arithmetic(self, name: str, other: Operand) -> Vector:
-        return self.binary("f" * self.dtype.is_floating_point + name, other)
+        return self.binary(f"f{name}" if self.dtype.is_floating_point else name, other)
 
     def __add__(self, other: Operand) -> Vector:
         return self._arithmetic("add", other)

@@ -29,7 +29,7 @@ class Transpose:
         s = Schedule(traits.fusion)
         digits = self.vectors.prepare(s, digit.unit * digit.base, digit.unit)
         own = digits[digit.axis]
-        across = own[digit.unit * digit.base != digit.axis.extent]
+        across = own[0] if digit.unit * digit.base == digit.axis.extent else own[1]
         nest = s.nest(*own)
         levels = ("square", even_steps(across, side, TILE_ACROSS), None), ("line", side, None)
         band, square, line = tile(s, nest, across, ("band", None), *levels)

@@ -31,7 +31,7 @@ def share_bytes(a: Buffer, b: Buffer) -> bool:
 
 
 class Hazards:
-    """Barriers are named by the statement that they precede; `(loop,)` names the end of a loop's body."""
+    """Finds where barriers go. Each is named by the statement after it, or `(loop,)` at a loop body's end."""
 
     def __init__(self, overlap: Overlap) -> None:
         self._overlap = cache(overlap)
@@ -128,9 +128,10 @@ def insert_barriers(b: Builder) -> None:
     def rebuilt(body: Body) -> Body:
         result: list[Statement] = []
         for statement in body:
-            result += [b.make(ir.Barrier)] * hazards.precedes(statement)
+            if hazards.precedes(statement):
+                result.append(b.make(ir.Barrier))
             if isinstance(statement, ir.Loop):
-                last = (b.make(ir.Barrier),) * ((statement,) in hazards.barriers)
+                last = (b.make(ir.Barrier),) if (statement,) in hazards.barriers else ()
                 statement = b.changed(statement, body=rebuilt(statement.body) + last)
             elif isinstance(statement, ir.If):
                 statement = b.make(

@@ -10,6 +10,7 @@ from fuser.ir.mask import ALWAYS
 from fuser.ir.ops import dtype_name
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Body, Builder
+from fuser.schedule.stage import PAIRED_OPS
 
 
 def _only_write(loop: ir.Loop) -> ir.Write | None:
@@ -50,20 +51,13 @@ def load_matrices(b: Builder, loop: ir.Loop) -> Body | None:
 def compute_pair(b: Builder, loop: ir.Loop) -> Body | None:
     write, lane = _only_write(loop), loop.axis
     call = write.value if write else None
-    if (
-        not write
-        or not isinstance(call, ir.Call)
-        or not call.op.startswith("narrow_")
-        or lane.extent.value != 2
-    ):
+    if not write or not isinstance(call, ir.Call) or call.op not in PAIRED_OPS or lane.extent.value != 2:
         return None
 
     def emit() -> None:
         halves = [[b.substituted(arg, {lane: k}) for k in (ZERO, ONE)] for arg in call.args]
         pairs = [b.call("pack_pair", *both, dtype=torch.int32) for both in halves]
-        result = b.let(
-            "pair", b.call(f"pair_{call.op.removeprefix('narrow_')}_{dtype_name(call.dtype)}", *pairs)
-        )
+        result = b.let("pair", b.call(f"{PAIRED_OPS[call.op]}_{dtype_name(call.dtype)}", *pairs))
         for k in (ZERO, ONE):
             half = b.call("half_of_pair", result, k.constant, dtype=call.dtype)
             b.write(write.buffer, write.index.substitute({lane: k}), half)

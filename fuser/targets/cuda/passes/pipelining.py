@@ -26,7 +26,7 @@ def pipeline(b: Builder) -> None:
         if not isinstance(loop, ir.Loop) or not (circular := _Circular(b, loop, pipelined)).buffers:
             return None
         pipelined.update(circular.buffers)
-        if not any(map(_is_bulk_copy, ir.walk(loop))):
+        if not any(isinstance(node, ir.BulkCopy) for node in ir.walk(loop)):
             return b.collect(lambda: circular.with_async_copies(id(loop.axis) not in outermost))
         if id(loop.axis) not in outermost or b.kernel.extent("thread.z").value != 1:
             raise ScheduleError(
@@ -42,15 +42,11 @@ def pipeline(b: Builder) -> None:
     if declared:
         b.kernel.body = b.rewrite(b.kernel.body, rule)
     for buffer in set(declared) - pipelined:  # its loop has a single iteration, or it is in none
-        if buffer.alignment > VECTOR_BYTES:
+        if buffer.in_bulk:
             raise ScheduleError(
                 f"{buffer.name} is loaded in bulk, so it must be computed at an axis longer than 1"
             )
         buffer.slots = 1
-
-
-def _is_bulk_copy(node: Node) -> bool:
-    return isinstance(node, ir.Intrinsic) and node.name.startswith("copy_box")
 
 
 class _Circular:
@@ -86,7 +82,7 @@ class _Circular:
                 return self.b.changed(
                     node, index=node.index + iteration % slots * (node.buffer.size // slots)
                 )
-            if isinstance(node, ir.Intrinsic) and arrival and _is_bulk_copy(node):
+            if isinstance(node, ir.BulkCopy) and arrival:
                 return self.b.changed(node, args=(arrival, *node.args))
             return None
 
@@ -101,9 +97,8 @@ class _Circular:
         def fill(iteration: Expr) -> None:
             with b.when(below(iteration, over.extent)):
                 self._emit(self.fills, iteration)
-            b.intrinsic(
-                "commit_copies"
-            )  # also when empty, so that a count of groups is a count of iterations
+            # Also when empty, so that a count of groups is a count of iterations.
+            b.intrinsic("commit_copies")
 
         with b.count("ahead", ahead) as early:
             fill(early)
@@ -124,8 +119,8 @@ class _Circular:
         slot_bytes = total(buffer.nbytes for buffer in self.buffers)
         slots, (x, y) = self._declare(), (b.kernel.dimensions[name] for name in THREADS[:2])
         results = {b_.name: b_ for s in self.uses for b_ in ir.writes_of(s)}
-        products = [n.name for n in ir.walk(*self.uses) if isinstance(n, ir.Intrinsic)]
-        if not products or not all(name.startswith("wgmma") for name in products) or len(results) != 1:
+        products = [n for n in ir.walk(*self.uses) if isinstance(n, ir.Intrinsic)]
+        if not products or not all(isinstance(n, ir.WarpgroupProduct) for n in products) or len(results) != 1:
             raise ScheduleError(f"inside axis {over}, only one dot tensorized by 64 rows can use bulk loads")
         filled, emptied = (b.declare(name, torch.int64, "shared", slots) for name in ("filled", "emptied"))
         filled.contended = emptied.contended = False

@@ -17,7 +17,7 @@ from fuser.targets.cuda.passes.fragments import compute_pair, load_matrices
 
 def vectorize(b: Builder) -> None:
     def rule(loop: Statement) -> Body | None:
-        if not isinstance(loop, ir.Loop) or not loop.kind.endswith("vector"):
+        if not isinstance(loop, ir.Loop) or not loop.is_vector:
             return None
         if special := load_matrices(b, loop) or compute_pair(b, loop):
             return special

@@ -49,7 +49,7 @@ def _aligned(offset: Expr, alignment: int) -> Expr:
 
 
 class _Lives:
-    """From a buffer's first use to its last, counted in statements of the body that declares it."""
+    """The live range of each shared buffer, counted in statements of the body that declares it."""
 
     def __init__(self, body: Body, lasting: set[Buffer]) -> None:
         self._needed = Hazards(lambda a, b: False)

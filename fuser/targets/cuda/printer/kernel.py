@@ -11,12 +11,13 @@ import torch
 
 from fuser.errors import ScheduleError
 from fuser.gpu import KIB, VECTOR_BYTES, Gpu
-from fuser.ir.index import ONE, Atom, Binary, Expr, Variable, is_nonnegative, product
+from fuser.ir.index import ONE, Atom, Binary, Expr, Variable, product
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
 from fuser.lower.kernel_ir import Buffer, HostValue, Kernel, Scalar, Statement
-from fuser.lower.parameters import divides_by_multiplying
+from fuser.lower.parameters import Division, division_for
 from fuser.schedule.stage import CLUSTER, THREADS
+from fuser.targets.cuda.nvrtc import CudaSource
 from fuser.targets.cuda.printer.device_library import helpers_for
 from fuser.targets.cuda.printer.scalars import TYPES, literal, operation, unwrapped
 from fuser.targets.cuda.printer.wgmma import warpgroup_helpers
@@ -26,15 +27,16 @@ MAX_STATIC_SHARED = 48 * KIB
 NO_CONTRACTION = "#pragma STDC FP_CONTRACT OFF"
 
 
-def print_cuda(kernel: Kernel, gpu: Gpu, static_shared: bool, overlaps: bool, fma: bool) -> tuple[str, str]:
-    """The kernel's name, which ends in a hash of its text, and its source."""
+def print_cuda(kernel: Kernel, gpu: Gpu, static_shared: bool, overlaps: bool, fma: bool) -> CudaSource:
+    """The kernel's name ends in a hash of its text."""
     printer = _Printer(kernel, overlaps, fma)
     body, head = printer.body(static_shared), printer.head(gpu)
     name = f"{kernel.label}_{hashlib.sha256(f'{head}{body}'.encode()).hexdigest()[:8]}"
     code = f"{head[0]} {name}(\n    {head[1]}) {{\n{body}\n}}\n"
     index, made = TYPES[kernel.index_dtype], warpgroup_helpers(kernel)
     typedefs = f"typedef {index} index_t;\ntypedef unsigned {index} uindex_t;"
-    return name, "\n\n".join([NO_CONTRACTION, typedefs, *helpers_for(code + "".join(made)), *made, code])
+    text = "\n\n".join([NO_CONTRACTION, typedefs, *helpers_for(code + "".join(made)), *made, code])
+    return CudaSource(name, text, may_contract=False, uses_wgmma=bool(made))
 
 
 class _Printer:
@@ -52,10 +54,9 @@ class _Printer:
         parameters += [f"index_t {variable}" for variable in self.kernel.scalars]
         threads = product(self.kernel.launched(name) for name in THREADS).value or 1024
         # Unless told, ptxas may spill to make room for blocks that dynamic shared memory keeps out anyway.
-        least_blocks = ", 1" * gpu.has_registers_to_spare(threads, self.kernel.shared_bytes.value or 0)
-        return f'extern "C" __global__ void __launch_bounds__({threads}{least_blocks})', ",\n    ".join(
-            parameters
-        )
+        is_roomy = gpu.has_registers_to_spare(threads, self.kernel.shared_bytes.value or 0)
+        bounds = f"{threads}, 1" if is_roomy else threads
+        return f'extern "C" __global__ void __launch_bounds__({bounds})', ",\n    ".join(parameters)
 
     def _parameter(self, buffer: Buffer) -> str:
         element = TYPES[buffer.dtype]
@@ -65,10 +66,10 @@ class _Printer:
             return f"{element} {buffer.name}"
         if buffer not in self.writes and not buffer.zeroed:
             # A load that is known to be read-only may be moved above the wait for the previous kernel.
-            return f"const {element}* {'__restrict__ ' * (not self.overlaps)}{buffer.name}"
+            return f"const {element}* {'' if self.overlaps else '__restrict__ '}{buffer.name}"
         # Memory that other threads write mustn't look private to the compiler.
         is_private = buffer.argument is not None and not buffer.contended and not self.overlaps
-        return f"{element}* {'__restrict__ ' * is_private}{buffer.name}"
+        return f"{element}* {'__restrict__ ' if is_private else ''}{buffer.name}"
 
     def body(self, static_shared: bool) -> str:
         with self._scope():
@@ -115,12 +116,11 @@ class _Printer:
             self._line(closing)
 
     def _statements(self, body: Sequence[Statement]) -> None:
-        postponed: set[Buffer] = set()  # scalars that are declared where they get their one value
-        assigned = {s.buffer for s in body if isinstance(s, ir.Write) and s.mask == ALWAYS}
+        postponed = ir.assigned_once(body, self.writes)  # they are declared where they get their value
         for statement in body:
             match statement:
-                case ir.Declare(buffer=x) if _is_scalar(x) and x in assigned and self.writes[x] == 1:
-                    postponed.add(x)
+                case ir.Declare(buffer=x) if x in postponed:
+                    pass
                 case ir.Write(buffer=x) if x in postponed:
                     self._line(
                         f"const {TYPES[x.dtype]} {x.name} = {unwrapped(self._scalar(statement.value))};"
@@ -176,6 +176,8 @@ class _Printer:
             case ir.HandOver():
                 counter = self._element(statement.counters, statement.index)
                 self._line(f"if (!is_last_to_arrive(&{counter}, {self._index(statement.count)})) return;")
+            case _:
+                raise AssertionError(f"can't print {statement}")
 
     def _declare(self, buffer: Buffer) -> None:
         element = TYPES[buffer.dtype]
@@ -184,7 +186,7 @@ class _Printer:
         elif _is_scalar(buffer):
             self._line(f"{element} {buffer.name};")
         elif buffer.memory == "local":
-            aligned = f"__align__({buffer.alignment}) " * (buffer.alignment > buffer.dtype.itemsize)
+            aligned = f"__align__({buffer.alignment}) " if buffer.alignment > buffer.dtype.itemsize else ""
             self._line(f"{aligned}{element} {buffer.name}[{max(buffer.size.high, 1)}];")
 
     def _element(self, buffer: Buffer, index: Expr) -> str:
@@ -241,10 +243,11 @@ class _Printer:
         left, right = self._index(atom.left), self._index(atom.right)
         if atom.kind in ("min", "max"):
             return f"{atom.kind}imum<index_t>({left}, {right})"
-        if divides_by_multiplying(atom):
+        division = division_for(atom)
+        if division is Division.MULTIPLYING:
             multiplier, shift = (self.host[HostValue(atom.right, role)] for role in ("multiplier", "shift"))
             quotient = f"multiply_to_divide({left}, {multiplier}, {shift})"
-        elif is_nonnegative(atom.left):
+        elif division is Division.UNSIGNED:
             return f"{'divide' if atom.kind == '//' else 'modulo'}({left}, {right})"
         else:
             quotient = f"floor_divide({left}, {right})"

@@ -9,6 +9,7 @@ import torch
 
 from fuser.ir import ops
 from fuser.ir.ops import Number
+from fuser.schedule.stage import PAIRED_OPS
 
 TYPES = {
     torch.bool: "bool",
@@ -51,10 +52,10 @@ def literal(value: Number, dtype: torch.dtype) -> str:
         if math.isfinite(value):
             return repr(float(value)) if dtype == torch.float64 else _float32(value)
         bits = "0x7fc00000" if math.isnan(value) else "0x7f800000" if value > 0 else "0xff800000"
-        return f"{'(double)' * (dtype == torch.float64)}__uint_as_float({bits})"
+        return f"{'(double)' if dtype == torch.float64 else ''}__uint_as_float({bits})"
     if dtype.itemsize < 4:
         return f"({TYPES[dtype]}){int(value)}"
-    suffix = "LL" * (dtype == torch.int64)
+    suffix = "LL" if dtype == torch.int64 else ""
     return f"({int(value) + 1}{suffix} - 1)" if value == torch.iinfo(dtype).min else f"{int(value)}{suffix}"
 
 
@@ -105,8 +106,8 @@ def operation(op: str, args: Sequence[str], source: torch.dtype, dtype: torch.dt
         return _cast(args[0], source, dtype)
     if op == "bitcast":
         return f"bit_cast<{TYPES[dtype]}>({args[0]})"
-    if op.startswith("narrow_"):  # a lone element, in the low half of a pair
-        return f"({TYPES[dtype]})pair_{op.removeprefix('narrow_')}_{TYPES[dtype]}({', '.join(args)})"
+    if op in PAIRED_OPS:  # a lone element, in the low half of a pair
+        return f"({TYPES[dtype]}){PAIRED_OPS[op]}_{TYPES[dtype]}({', '.join(args)})"
     if op == "where":
         return f"({args[0]} ? {args[1]} : {args[2]})"
     if not dtype.is_floating_point and op not in ops.COMPARISONS and (text := _integer(op, args, dtype)):
@@ -118,7 +119,7 @@ def operation(op: str, args: Sequence[str], source: torch.dtype, dtype: torch.dt
     if op == "neg":
         return f"(-({args[0]}))"
     if op in ops.FLOAT_ONLY or op == "abs":
-        op = _MATH_NAMES.get(op, op) + "f" * (dtype == torch.float32)
+        op = _MATH_NAMES.get(op, op) + ("f" if dtype == torch.float32 else "")
     return f"{op}({', '.join(map(unwrapped, args))})"
 
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import textwrap
 
+from fuser.ir.ops import dtype_name
 from fuser.lower import kernel_ir as ir
 
 _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 
 def warpgroup_helpers(kernel: ir.Kernel) -> list[str]:
-    names = (
-        n.name for n in ir.walk(*kernel.body) if isinstance(n, ir.Intrinsic) and n.name.startswith("wgmma_")
-    )
-    return [_helper(name) for name in dict.fromkeys(names)]
+    products = {n.name: n for n in ir.walk(*kernel.body) if isinstance(n, ir.WarpgroupProduct)}
+    return [_helper(name, dtype_name(n.args[1].dtype), n.width) for name, n in products.items()]
 
 
-def _helper(name: str) -> str:
-    _, dtype, width = name.split("_")
-    count, element = int(width) // 2, _PTX_TYPES[dtype]
+def _helper(name: str, dtype: str, width: int) -> str:
+    count, element = width // 2, _PTX_TYPES[dtype]
     registers = textwrap.wrap(", ".join(f"%{k}" for k in range(count)), 96)
     outputs = textwrap.wrap(", ".join(f'"+f"(d[{k}])' for k in range(count)), 96)
     return "\n".join(

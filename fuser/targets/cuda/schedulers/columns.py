@@ -20,7 +20,7 @@ KEPT_REGISTERS = 32
 
 @dataclass(frozen=True)
 class Columns:
-    """Columns that are needed again wait `in_registers`, or else are read again."""
+    """An outer reduction's parameters. Columns that are needed again wait `in_registers`, or are read again."""
 
     vector: int
     threads: int
@@ -71,7 +71,8 @@ def state_bytes(traits: Traits, over: Axis) -> int:
 def choose(problem: Problem, gpu: Gpu) -> Columns:
     traits, (row, col) = problem.traits, problem.traits.main
     rows, block = problem.extent(row), min(256, max_threads(gpu))
-    vector, state = traits.vector_width(col, row), state_bytes(traits, row) + 4 * traits.is_needed_again(row)
+    vector = traits.vector_width(col, row)
+    state = state_bytes(traits, row) + (4 if traits.is_needed_again(row) else 0)
     while vector > 1 and vector * state > min(MAX_STATE_BYTES, gpu.shared_bytes // block):
         vector //= 2
     vectors = divide_up(problem.extent(col), vector)

@@ -22,7 +22,8 @@ def neighbours(h: Heuristic) -> Iterator[Heuristic]:
             yield from (*scaled(h, "unroll"), *scaled(h, "threads"))
         case persistent.InPasses():
             yield from (replace(h, rows=other) for other in neighbours(h.rows))  # type: ignore[arg-type]
-            yield from [replace(h, in_shared=False)] * h.in_shared
+            if h.in_shared:
+                yield replace(h, in_shared=False)
         case persistent.InRegisters() | both_ways.BothWays():
             # The same row on more threads with fewer registers each, or the other way round.
             for factor in (f for f in (2, 4) if h.steps > f // 2):
@@ -30,7 +31,8 @@ def neighbours(h: Heuristic) -> Iterator[Heuristic]:
                 if isinstance(wider, both_ways.BothWays):
                     wider = replace(wider, thread_rows=max(wider.thread_rows // factor, 1))
                 yield wider
-            yield from [replace(h, threads=h.threads // 2, steps=h.steps * 2)] * (h.threads > 1)
+            if h.threads > 1:
+                yield replace(h, threads=h.threads // 2, steps=h.steps * 2)
         case columns.Columns(in_registers=False):
             yield from (*scaled(h, "unroll"), *scaled(h, "thread_rows"))
         case columns.Columns():

@@ -37,7 +37,7 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class ByRows:
-    """Where vectors would straddle rows, what is broadcast along a row would be computed for each element."""
+    """Pointwise work row by row. Vectors that straddled rows would compute a broadcast for each element."""
 
     width: Expr
     vector: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.gpu import VECTOR_BYTES, WARP, Gpu
-from fuser.ir.fusion import Load, Reduction
+from fuser.ir.fusion import Load
 from fuser.ir.index import ZERO, Axis, Expr, product
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above, power_of_two_below
@@ -77,7 +77,7 @@ def finish(s: Schedule, traits: Traits, nest: Nest, hoisted: Sequence[Stage] = (
 
 
 def _batch_runs(s: Schedule, stage: Stage) -> None:
-    if isinstance(stage.value, Reduction) and stage.value.combiner.summarize and not stage.merges:
+    if stage.can_batch:
         run = [
             loop
             for loop in stage.serial

@@ -23,7 +23,7 @@ MIN_ELEMENTS = 4096
 
 @dataclass(frozen=True)
 class Transpose:
-    """A tile has `along` elements of the axes below the digit, and `across` of the digit itself."""
+    """A transpose through tiles of `along` elements of the axes below the digit, by `across` of the digit."""
 
     digit: Digit
     along: int

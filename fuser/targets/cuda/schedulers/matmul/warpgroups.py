@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fuser.gpu import KIB, Gpu
 from fuser.ir.fusion import Load
-from fuser.ir.index import ONE
+from fuser.ir.index import ONE, Axis
 from fuser.ir.vectors import tiled_strides
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.schedule import Schedule
@@ -23,7 +23,7 @@ MBARRIER_BYTES = KIB
 
 @dataclass(frozen=True)
 class Warpgroups:
-    """Each 64 rows have a consumer warpgroup."""
+    """A `wgmma` product's tile and pipeline. Each 64 rows have a consumer warpgroup."""
 
     rows: int
     cols: int
@@ -37,14 +37,14 @@ class Warpgroups:
         s.cheaper_arithmetic()
         dot = next(stage for stage in s.stages if stage.is_reduction)
 
-        def block_nest(*more: object) -> tuple[Nest, tuple]:
-            nest = s.nest(batch, m, n, *(k for _ in more))
-            within = block_tiles(s, nest, batch, m, n, self.rows, self.cols)
-            return nest, (*within, *(s.split(nest, k, DEPTH, names=("chunk", "depth")) if more else ()))
+        def block_nest(*more: Axis) -> tuple[Nest, tuple[Axis, Axis]]:
+            nest = s.nest(batch, m, n, *more)
+            return nest, block_tiles(s, nest, batch, m, n, self.rows, self.cols)
 
         for side, load in enumerate(dot.producers):
             assert isinstance(load.value, Load)
-            nest, (*within, chunk, depth) = block_nest(k)
+            nest, within = block_nest(k)
+            chunk, depth = s.split(nest, k, DEPTH, names=("chunk", "depth"))
             order = [within[side], depth]
             if (tiled_strides(load.value) or {})[k] != ONE:  # transposed, in strips of 64
                 strip, across = s.split(nest, within[side], DEPTH, names=("strip", "across"))
@@ -54,7 +54,8 @@ class Warpgroups:
             s.transform_like(nest, [load])
             s.set_memory(load, "shared")
             s.pipeline(load, self.slots, bulk=True)
-        nest, (rows, cols, chunk, depth) = block_nest(k)
+        nest, (rows, cols) = block_nest(k)
+        chunk, depth = s.split(nest, k, DEPTH, names=("chunk", "depth"))
         group, own_rows = s.split(nest, rows, 64, names=("warpgroup", "mma_m"))
         step, own_depth = s.split(nest, depth, 16, names=("step_k", "mma_k"))
         s.parallelize(nest, group, "thread.y")

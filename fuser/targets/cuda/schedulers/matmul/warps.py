@@ -7,15 +7,16 @@ in registers, after each thread has read the elements that it gives to the instr
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from fuser.gpu import VECTOR_BYTES, Gpu
+from fuser.gpu import VECTOR_BYTES, WARP, Gpu
 from fuser.ir.fusion import Load, Value
 from fuser.ir.index import Axis, Variable, divides
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import UNROLL, VECTOR, Nest, Stage, Use
 from fuser.schedule.tensor_cores import K_BYTES
-from fuser.schedule.tiling import SPLITS, tile
+from fuser.schedule.tiling import SPLITS, Level, tile
 from fuser.targets.cuda.schedulers.matmul.decoding import in_pairs
 from fuser.targets.cuda.schedulers.matmul.product import (
     block_tiles,
@@ -45,8 +46,9 @@ def _element_bytes(load: Load, k: Axis) -> float:
 
 @dataclass(frozen=True)
 class Warps:
-    """`rows` go with the instruction's 16 and `cols` with its 8: m and n, unless they are `swapped`.
+    """An `mma.sync` product's tile, how its warps share that, and its pipeline.
 
+    `rows` go with the instruction's 16 and `cols` with its 8: m and n, unless they are `swapped`.
     With `permuted`, a thread takes runs of k, which suits packed weights. Both operands agree on the order.
     """
 
@@ -76,163 +78,213 @@ class Warps:
         return _Scheduler(self, traits).run()
 
 
+class _BlockLoops(NamedTuple):
+    """A block's loops: it walks along k in chunks, each of `depth`, for the two axes `within` its tile."""
+
+    nest: Nest
+    within: tuple[Axis, Axis]
+    chunk: Axis
+    depth: Axis
+
+
+class _WarpLoops(NamedTuple):
+    """A warp's loops within a chunk: `steps` from one instruction to the next, and the axes of one.
+
+    Both `steps` and `instruction` have the rows' side first, and then the columns'.
+    """
+
+    nest: Nest
+    chunk: Axis
+    step_k: Axis
+    steps: list[Axis]
+    instruction: list[Axis]
+    depth: Axis
+
+
+class _DepthDigits(NamedTuple):
+    """One step's k as an instruction wants it: which of its two words, of four threads, and of a word's pair.
+
+    A permuted step is several instructions deep, and then has `substeps`.
+    """
+
+    substeps: list[Axis]
+    word: Axis
+    quad: Axis
+    pair: Axis
+
+
 class _Scheduler:
+    """Gives loops to the dot, and to each operand's three kinds of stage.
+
+    Those are the copy of a tile to shared memory, each thread's read of its fragment from there, and the work
+    on that fragment. Each gets a fresh nest: equal splits give equal axes, so the nests share their outer loops.
+    An operand's `side` is 0 for the instruction's rows, and 1 for its columns.
+    """
+
     def __init__(self, tiles: Warps, traits: Traits) -> None:
         self.tiles, self.traits = tiles, traits
-        self.batch, m, n, k = traits.main
+        self.batch, m, n, self.k = traits.main
         self.sides = (n, m) if tiles.swapped else (m, n)
         self.s = s = Schedule(traits.fusion)
         s.rewrite(oriented, m, n, tiles.swapped)
         s.rewrite(in_pairs)
         s.cheaper_arithmetic()
-        loads = [load for operand in dot_of(s.fusion).operands for load in _tiled_loads(operand, k)]
-        self.ks: tuple[Axis, ...] = (k,)
-        if tiles.permuted and not all(step_along(load, k) for load in loads):  # two weights to a byte
-            self.ks = s.cut(k, 2, names=("k", "nibble"))
-        self.per_word = 4 // dot_of(s.fusion).operands[0].dtype.itemsize
-        self.dot = next(stage for stage in self.s.stages if stage.is_reduction)
+        operands = dot_of(s.fusion).operands
+        loads = [load for operand in operands for load in _tiled_loads(operand, self.k)]
+        self.nibble: Axis | None = None  # with two weights to a byte, which one; k then counts the bytes
+        if tiles.permuted and not all(step_along(load, self.k) for load in loads):
+            self.k, self.nibble = s.cut(self.k, 2, names=("k", "nibble"))
+        self.per_k = 2 if self.nibble else 1
+        self.per_word = 4 // operands[0].dtype.itemsize
 
-    def _nest(self, *, with_k: bool = True) -> tuple[Nest, tuple[Axis, Axis]]:
-        """A block's loops: its tile, the chunks of k, and the axes within them."""
-        s, tiles = self.s, self.tiles
-        nest = s.nest(self.batch, *self.sides, *self.ks * with_k)
-        within = block_tiles(s, nest, self.batch, *self.sides, tiles.rows, tiles.cols)
-        if with_k:
-            levels = [("split", SPLITS.expr, "block.y")] * tiles.across_blocks
-            self.chunk, *_, self.depth = tile(
-                s, nest, self.ks[0], ("chunk", None), *levels, ("depth", tiles.depth // len(self.ks), None)
-            )
-        return nest, within
+    def run(self) -> Schedule:
+        s, warp = self.s, self._warp_loops()
+        dot = next(stage for stage in s.stages if stage.is_reduction)
+        steps, depth = [warp.step_k, *warp.steps], warp.depth
+        if self.tiles.permuted:
+            digits = self._depth_digits(warp)
+            word_and_quad = s.merge(warp.nest, digits.word, digits.quad)
+            depth = s.merge(warp.nest, word_and_quad, digits.pair, name="permuted_k")
+            steps = [warp.step_k, *digits.substeps, *warp.steps]
+        unroll_all(s, warp.nest, *steps)
+        s.reorder(warp.nest, warp.chunk, *steps, *warp.instruction, depth)
 
-    def _warp_nest(self) -> tuple[Nest, list[Axis], list[Axis], list[Axis]]:
-        """A warp's loops. Returns those over its instructions, those of one, and the digits of one's k."""
-        s, tiles = self.s, self.tiles
-        nest, within = self._nest()
-        steps, own = [], []
+        fragments = {
+            side: s.cache_read(operand.stage, consumers=[dot])
+            for side, operand in enumerate(dot.operands)
+            if isinstance(operand, Use)
+        }
+        for side, fragment in fragments.items():
+            s.recompute([fragment])  # what it has in common with the other side needs other loops here
+            self._schedule_operand(side, fragment, warp.nest)
+        s.transform_like(warp.nest, [dot])
+        s.tensorize(dot, warp.instruction[0], warp.instruction[1], depth)
+
+        result = s.nest(self.batch, *self.sides)
+        return finish_product(s, self.traits, dot, result, self._tile_result(result), [])
+
+    def _schedule_operand(self, side: int, fragment: Stage, warp_nest: Nest) -> None:
+        s, own_axis = self.s, self.sides[side]
+        stages = sorted(s.flow.upstream([fragment]), key=s.stages.index)
+        tiled = [
+            stage
+            for stage in stages
+            if isinstance(stage.value, Load)
+            and stage.value in _tiled_loads(stage.value, self.k)
+            and (own_axis in stage.axes or own_axis.extent.value == 1)
+        ]
+        reads = [s.cache_read(load) for load in tiled]
+        for load, read in zip(tiled, reads):
+            self._copy_tile(load, side, warp_nest)
+            self._read_fragment(read, side)
+        self._compute_fragment([stage for stage in stages if stage not in tiled], side)
+
+    def _copy_tile(self, load: Stage, side: int, warp_nest: Nest) -> None:
+        """All threads copy the tile, along the axis that is contiguous in memory."""
+        s, value, block = self.s, load.value, self._block_loops()
+        assert isinstance(value, Load)
+        nest, size = block.nest, value.dtype.itemsize
+        depth = self._with_nibble(nest, block.depth, load)
+        is_across = step_along(value, self.sides[side]) == 1 and step_along(value, self.k) > 2
+        outer, inner = (depth, block.within[side]) if is_across else (block.within[side], depth)
+        threads = [*thread_levels(warp_nest), ("thread_x", WARP, "thread.x")]
+        vector = ("lane", min(VECTOR_BYTES // size, inner.extent.constant), VECTOR)
+        s.reorder(nest, block.chunk, outer, inner)
+        tile(s, nest, s.merge(nest, outer, inner), ("copy", UNROLL), *threads, vector)
+        s.transform_like(nest, [load])
+        s.set_memory(load, "shared")
+
+        # What four threads read of a row is one unit. Rotating by it spreads adjacent rows over the banks.
+        row_bytes = inner.extent.constant * size
+        if self.tiles.permuted:
+            unit = row_bytes * 4 * RUN // self.tiles.depth
+        else:
+            unit = 2 * VECTOR_BYTES if is_across and size == 4 else VECTOR_BYTES
+        s.set_layout(load, outer, inner, skew=unit // size, period=max(BANK_BYTES // row_bytes, 1))
+        s.pipeline(load, self.tiles.slots)
+
+    def _read_fragment(self, read: Stage, side: int) -> None:
+        """Each thread reads its elements as one vector: a run of k, or what one `ldmatrix` gives it."""
+        s, warp = self.s, self._warp_loops()
+        nest, step = warp.nest, warp.steps[side]
+        half, row = self._split_rows(warp, side)
+        if self.tiles.permuted:
+            quad, run = s.split(nest, warp.depth, parts=4, names=("k_quad", "run"))
+            steps, vector = [step, half], self._with_nibble(nest, run, read)
+        else:
+            _, word, quad, pair = self._depth_digits(warp)
+            if side == 1 and step.extent.constant % 2 == 0:  # two instructions' worth makes four matrices
+                step, twin = s.split(nest, step, 2, names=("step_twins", "twin"))
+                word = s.merge(nest, twin, word)
+            steps, vector = [step], s.merge(nest, s.merge(nest, word, half), pair, name="fragment")
+        self._spread_over_warp(warp, row, quad, [*steps, vector])
+        s.reorder(nest, *(loop for loop in nest.loops if loop != vector), vector)
+        s.vectorize(nest, vector, required=False)
+        s.transform_like(nest, [read])
+
+    def _compute_fragment(self, stages: list[Stage], side: int) -> None:
+        """Each thread computes just the elements that it gives to the instruction."""
+        s, warp = self.s, self._warp_loops()
+        half, row = self._split_rows(warp, side)
+        substeps, word, quad, pair = self._depth_digits(warp)
+        self._spread_over_warp(warp, row, quad, [*substeps, warp.steps[side], half, word, pair])
+        s.transform_like(warp.nest, stages)
+        for stage in stages:
+            if stage.computes_in_pairs and stage.serial[-1:] == [pair]:
+                s.vectorize(stage, pair, required=False)
+
+    def _tile_result(self, nest: Nest) -> tuple[Axis, Axis]:
+        return block_tiles(self.s, nest, self.batch, *self.sides, self.tiles.rows, self.tiles.cols)
+
+    def _block_loops(self) -> _BlockLoops:
+        nest = self.s.nest(self.batch, *self.sides, self.k, *filter(None, [self.nibble]))
+        within = self._tile_result(nest)
+        split_k: list[Level] = [("split", SPLITS.expr, "block.y")] if self.tiles.across_blocks else []
+        in_chunk = ("depth", self.tiles.depth // self.per_k, None)
+        chunk, *_, depth = tile(self.s, nest, self.k, ("chunk", None), *split_k, in_chunk)
+        return _BlockLoops(nest, within, chunk, depth)
+
+    def _warp_loops(self) -> _WarpLoops:
+        s, tiles, (nest, within, chunk, depth) = self.s, self.tiles, self._block_loops()
+        steps, instruction = [], []
         for loop, warps, size, dimension in zip(within, (tiles.warp_rows, tiles.warp_cols), (16, 8), "zy"):
             warp, part = s.split(nest, loop, parts=warps, names=(f"warp_{dimension}", f"{loop}_of_warp"))
             s.parallelize(nest, warp, f"thread.{dimension}")
             step, inner = s.split(nest, part, size, names=(f"step_{dimension}", f"mma_{dimension}"))
             steps.append(step)
-            own.append(inner)
-        span = 4 * RUN // len(self.ks) if tiles.permuted else 8 * self.per_word
-        step_k, within_step = s.split(nest, self.depth, span, names=("step_k", "mma_k"))
+            instruction.append(inner)
+        span = 4 * RUN // self.per_k if tiles.permuted else 8 * self.per_word
+        step_k, within_step = s.split(nest, depth, span, names=("step_k", "mma_k"))
         s.unroll(nest, step_k)
-        s.reorder(nest, self.chunk, step_k, *steps)
-        return nest, [step_k, *steps], own, [within_step]
+        s.reorder(nest, chunk, step_k, *steps)
+        return _WarpLoops(nest, chunk, step_k, steps, instruction, within_step)
 
-    def _k_digits(self, nest: Nest, within_step: Axis) -> tuple[list[Axis], Axis, Axis, Axis]:
-        """Further steps, then which word of the instruction, which thread of four, and which of a
-        word's pair.
-        """
-        s = self.s
+    def _depth_digits(self, warp: _WarpLoops) -> _DepthDigits:
+        s, nest = self.s, warp.nest
         if not self.tiles.permuted:
-            word, rest = s.split(nest, within_step, 4 * self.per_word, names=("word", "in_word"))
-            return [], word, *s.split(nest, rest, self.per_word, names=("k_quad", "k_pair"))
-        quad, run = s.split(nest, within_step, parts=4, names=("k_quad", "run"))
-        if len(self.ks) == 2:  # a pair is two bytes apart, so that one mask and shift serves both
-            pair, step = s.split(nest, run, 2, names=("k_pair", "substep"))
-            return [step], self.ks[1], quad, pair
+            word, rest = s.split(nest, warp.depth, 4 * self.per_word, names=("word", "in_word"))
+            quad, pair = s.split(nest, rest, self.per_word, names=("k_quad", "k_pair"))
+            return _DepthDigits([], word, quad, pair)
+        quad, run = s.split(nest, warp.depth, parts=4, names=("k_quad", "run"))
+        if self.nibble:  # a pair is two bytes apart, so that one mask and shift serves both
+            pair, substep = s.split(nest, run, 2, names=("k_pair", "substep"))
+            return _DepthDigits([substep], self.nibble, quad, pair)
         rest, pair = s.split(nest, run, 2, names=("word_of_run", "k_pair"))
-        step, word = s.split(nest, rest, 2, names=("substep", "word"))
-        return [step], word, quad, pair
+        substep, word = s.split(nest, rest, 2, names=("substep", "word"))
+        return _DepthDigits([substep], word, quad, pair)
 
-    def run(self) -> Schedule:
-        s, dot = self.s, self.dot
-        nest, steps, own, (depth,) = self._warp_nest()
-        if self.tiles.permuted:
-            substeps, word, quad, pair = self._k_digits(nest, depth)
-            depth = s.merge(nest, s.merge(nest, word, quad), pair, name="permuted_k")
-            steps[1:1] = substeps
-        unroll_all(s, nest, *steps)
-        s.reorder(nest, self.chunk, *steps, *own, depth)
-        ends = [
-            s.cache_read(use.stage, consumers=[dot]) if isinstance(use, Use) else None for use in dot.operands
-        ]
-        for side, end in enumerate(ends):
-            if end:
-                s.recompute([end])
-                self._operand(side, [stage for stage in s.stages if stage in s.flow.upstream([end])], nest)
-        s.transform_like(nest, [dot])
-        s.tensorize(dot, own[0], own[1], depth)
-        return finish_product(s, self.traits, dot, *self._nest(with_k=False), [])
+    def _split_rows(self, warp: _WarpLoops, side: int) -> tuple[Axis, Axis]:
+        return self.s.split(warp.nest, warp.instruction[side], 8, names=("operand_half", "operand_row"))
 
-    def _operand(self, side: int, stages: list[Stage], warp_nest: Nest) -> None:
-        s, k = self.s, self.ks[0]
-        tiled = [stage for stage in stages if stage.value and stage.value in _tiled_loads(stage.value, k)]
-        tiled = [
-            load for load in tiled if self.sides[side] in load.axes or self.sides[side].extent.value == 1
-        ]
-        reads = [s.cache_read(load) for load in tiled]
-        for load, read in zip(tiled, reads):
-            self._stage_tile(load, side, warp_nest)
-            s.transform_like(self._fragment_nest(side, read, in_runs=self.tiles.permuted), [read])
-        rest = [stage for stage in stages if stage not in tiled]
-        s.transform_like(self._fragment_nest(side, None, False), rest)
-        for stage in rest:
-            if stage.computes_in_pairs and stage.serial and stage.serial[-1].name == "k_pair":
-                s.vectorize(stage, stage.serial[-1], required=False)
+    def _spread_over_warp(self, warp: _WarpLoops, row: Axis, quad: Axis, unrolled: list[Axis]) -> None:
+        """Thread `4 * row + quad` holds the elements of the `unrolled` loops, in each step of k."""
+        self.s.parallelize(warp.nest, self.s.merge(warp.nest, row, quad, name="operand_lane"), "thread.x")
+        unroll_all(self.s, warp.nest, *unrolled)
+        self.s.reorder(warp.nest, warp.chunk, warp.step_k, *unrolled)
 
-    def _fragment_nest(self, side: int, read: Stage | None, in_runs: bool) -> Nest:
-        """Loops in which each thread has the elements that it gives. A `read` has them as one vector."""
-        s = self.s
-        nest, steps, own, (depth,) = self._warp_nest()
-        half, row = s.split(nest, own[side], 8, names=("operand_half", "operand_row"))
-        order = [steps[0], steps[1 + side], half]
-        if read and in_runs:
-            quad, lane = s.split(nest, depth, parts=4, names=("k_quad", "run"))
-            lane = s.merge(nest, lane, self.ks[1]) if self.ks[1:] and self.ks[1] in read.axes else lane
-        else:
-            substeps, word, quad, lane = self._k_digits(nest, depth)
-            order[1:1] = substeps
-            if read:
-                order.remove(half)
-                if side and steps[2].extent.constant % 2 == 0:  # two instructions' worth makes four matrices
-                    order[-1], twin = s.split(nest, steps[2], 2, names=("step_twins", "twin"))
-                    word = s.merge(nest, twin, word)
-                lane = s.merge(nest, s.merge(nest, word, half), lane, name="fragment")
-            else:
-                order.append(word)
-        s.parallelize(nest, s.merge(nest, row, quad, name="operand_lane"), "thread.x")
-        unroll_all(s, nest, *order, lane)
-        s.reorder(nest, self.chunk, *order, lane)
-        if read:
-            s.reorder(nest, *(loop for loop in nest.loops if loop != lane), lane)
-            s.vectorize(nest, lane, required=False)
-        return nest
-
-    def _stage_tile(self, load: Stage, side: int, warp_nest: Nest) -> None:
-        """All threads copy the tile, along the axis that is contiguous in memory."""
-        s, value = self.s, load.value
-        assert isinstance(value, Load)
-        nest, within = self._nest()
-        depth = (
-            s.merge(nest, self.depth, self.ks[1]) if self.ks[1:] and self.ks[1] in load.axes else self.depth
-        )
-        is_across = step_along(value, self.sides[side]) == 1 and step_along(value, self.ks[0]) > 2
-        outer, inner = (depth, within[side]) if is_across else (within[side], depth)
-        size = value.dtype.itemsize
-        levels = [*thread_levels(warp_nest), ("thread_x", 32, "thread.x")]
-        s.reorder(nest, self.chunk, outer, inner)
-        tile(
-            s,
-            nest,
-            s.merge(nest, outer, inner),
-            ("copy", UNROLL),
-            *levels,
-            ("lane", min(VECTOR_BYTES // size, inner.extent.constant), VECTOR),
-        )
-        s.transform_like(nest, [load])
-        s.set_memory(load, "shared")
-        # What four threads read of a row is one unit. Rotating by it spreads adjacent rows over the banks.
-        row_bytes = inner.extent.constant * size
-        unit = (
-            row_bytes * 4 * RUN // self.tiles.depth
-            if self.tiles.permuted
-            else VECTOR_BYTES * (2 if is_across and size == 4 else 1)
-        )
-        s.set_layout(load, outer, inner, skew=unit // size, period=max(BANK_BYTES // row_bytes, 1))
-        s.pipeline(load, self.tiles.slots)
+    def _with_nibble(self, nest: Nest, depth: Axis, stage: Stage) -> Axis:
+        """The other operand isn't packed, so both nibbles' elements lie along its k."""
+        return self.s.merge(nest, depth, self.nibble) if self.nibble and self.nibble in stage.axes else depth
 
 
 def _packed_side(traits: Traits) -> int | None:

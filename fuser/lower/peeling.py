@@ -1,0 +1,34 @@
+"""Guard peeling: a second version of a loop's body, without masks, for iterations far from an edge."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from fuser.ir.index import ZERO, Axis, Expr, Variable, by_index, is_nonnegative
+from fuser.ir.mask import Mask
+from fuser.lower import kernel_ir as ir
+from fuser.lower.builder import Body, Builder
+
+
+def worst_case(bound: Expr, axes: Collection[Axis]) -> dict[Axis, Expr] | None:
+    """Where along these axes a mask's bound is least. None unless it is linear, with slopes of known sign."""
+    corner = {}
+    for monomial, slope in by_index(bound).items():
+        if all(atom.variables.isdisjoint(axes) for atom in monomial):
+            continue
+        along, falls = monomial[0], is_nonnegative(-slope)
+        if len(monomial) > 1 or not isinstance(along, Variable) or not (falls or is_nonnegative(slope)):
+            return None
+        corner[along] = along.extent - 1 if falls else ZERO
+    return corner
+
+
+def unguarded(b: Builder, body: Body, bounds: Collection[Expr]) -> Body:
+    """The body for where these bounds are known to hold."""
+
+    def rule(node: ir.Node) -> ir.Node | None:
+        if isinstance(node, ir.Read | ir.Write | ir.Test):
+            return b.changed(node, mask=Mask(tuple(x for x in node.mask.bounds if x not in bounds)))
+        return None
+
+    return tuple(b.replace_nodes(statement, rule) for statement in body)
