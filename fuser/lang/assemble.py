@@ -61,7 +61,7 @@ class _BoundedInstantiator(Instantiator):
 
 
 class Assembly:
-    """A user's tensors as one fusion. One read through several maps, as in `x + x.T`, is computed for each."""
+    """A user's tensors as one fusion. One read through two maps, as in `x + x.T`, is computed twice."""
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)

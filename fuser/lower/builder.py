@@ -13,16 +13,16 @@ from fuser.ir.index import ONE, ZERO, Axis, Expr, IntLike, Variable, as_expr, ax
 from fuser.ir.mask import ALWAYS, NEVER, Mask
 from fuser.ir.ops import Number
 from fuser.lower import kernel_ir as ir
-from fuser.lower.kernel_ir import Buffer, Kernel, Node, Scalar, Statement
+from fuser.lower.kernel_ir import Buffer, KernelNode, LoweredKernel, Scalar, Statement
 
-N = TypeVar("N", bound=Node)
+N = TypeVar("N", bound=KernelNode)
 Body = tuple[Statement, ...]
 
 
 class Builder:
     """Makes one kernel's nodes, and refuses another's as their children. Statements go to the open body."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: LoweredKernel) -> None:
         self.kernel = kernel
         self._open: list[list[Statement]] = [[]]
         self._names: dict[str, int] = {}
@@ -122,7 +122,7 @@ class Builder:
         """Numbers, and by default the result, take the type of the last scalar."""
         like = [arg for arg in args if isinstance(arg, Scalar)][-1].dtype
         scalars = tuple(arg if isinstance(arg, Scalar) else self.literal(arg, like) for arg in args)
-        return self.make(ir.Call, dtype or (torch.bool if op in ops.COMPARISONS else like), op, scalars)
+        return self.make(ir.Operation, dtype or (torch.bool if op in ops.COMPARISONS else like), op, scalars)
 
     def select(self, mask: Mask, a: Scalar, b: Scalar) -> Scalar:
         return a if mask == ALWAYS else self.call("where", self.test(mask), a, b)
@@ -131,7 +131,7 @@ class Builder:
         self, buffer: Buffer, index: Expr, value: Scalar, mask: Mask = ALWAYS, add: bool = False
     ) -> None:
         if mask != NEVER:
-            self.add(ir.Write, buffer, index, value, mask, add)
+            self.add(ir.Assign, buffer, index, value, mask, add)
 
     def let(self, name: str, value: Scalar) -> Scalar:
         """The value, computed once."""
@@ -139,19 +139,19 @@ class Builder:
         self.write(buffer, ZERO, value)
         return self.read(buffer)
 
-    def replace_nodes(self, node: N, rule: Callable[[Node], Node | None]) -> N:
+    def replace_nodes(self, node: N, rule: Callable[[KernelNode], KernelNode | None]) -> N:
         """Rebuild a node from its leaves on. The rule may replace each."""
 
         def mapped(part: Any) -> Any:
             if isinstance(part, tuple):
                 return tuple(map(mapped, part))
-            return self.replace_nodes(part, rule) if isinstance(part, Node) else part
+            return self.replace_nodes(part, rule) if isinstance(part, KernelNode) else part
 
         rebuilt = self.make(type(node), **{name: mapped(part) for name, part in node.parts().items()})
         return rule(rebuilt) or rebuilt  # type: ignore[return-value]
 
     def substituted(self, node: N, values: Mapping[Variable, Expr]) -> N:
-        def rule(inner: Node) -> Node | None:
+        def rule(inner: KernelNode) -> KernelNode | None:
             indices = {name: part for name, part in inner.parts().items() if isinstance(part, Expr | Mask)}
             return (
                 self.changed(inner, **{n: part.substitute(values) for n, part in indices.items()})

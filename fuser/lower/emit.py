@@ -22,7 +22,7 @@ from fuser.lower.collectives import Accumulator
 from fuser.lower.indexing import Indexer
 from fuser.lower.kernel_ir import Buffer, Scalar
 from fuser.lower.loop_tree import Tree
-from fuser.lower.phases import Launch
+from fuser.lower.phases import Phase
 from fuser.lower.tensor_cores import multiply
 from fuser.schedule.stage import BLOCKS, CLUSTER, THREADS, UNROLL, VECTOR, Stage, Use
 
@@ -36,7 +36,7 @@ class Emitter:
     """
 
     def __init__(
-        self, b: Builder, indexer: Indexer, launch: Launch, buffers: dict[Stage, list[Buffer]]
+        self, b: Builder, indexer: Indexer, launch: Phase, buffers: dict[Stage, list[Buffer]]
     ) -> None:
         self.b, self.indexer, self.launch, self.buffers = b, indexer, launch, buffers
         self.flow = indexer.flow

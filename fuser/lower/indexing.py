@@ -9,7 +9,7 @@ from fuser.ir.fusion import Check, Condition, Index, Load
 from fuser.ir.index import ONE, ZERO, Axis, Expr, product
 from fuser.ir.layout import flatten
 from fuser.ir.mask import ALWAYS, Mask, all_of, below, between
-from fuser.lower.phases import Launch
+from fuser.lower.phases import Phase
 from fuser.schedule.axes import Walk
 from fuser.schedule.dataflow import Dataflow
 from fuser.schedule.stage import BLOCKS, CLUSTER, PARALLEL, THREADS, Layout, Stage
@@ -47,7 +47,7 @@ class Storage:
 class Indexer:
     """Derives each stage's buffer, and the indices and guards of its accesses, from its loops."""
 
-    def __init__(self, flow: Dataflow, launches: list[Launch]) -> None:
+    def __init__(self, flow: Dataflow, launches: list[Phase]) -> None:
         self.flow = flow
         self._launch = {stage: launch for launch in launches for stage in launch.stages}
         self._overwritten = {store.argument for store in flow.fusion.stores}

@@ -54,7 +54,7 @@ class Buffer:
 
 
 @dataclass(eq=False)
-class Kernel:
+class LoweredKernel:
     """One launch in kernel IR: the statements that each thread runs, and what the launch must provide.
 
     `dimensions` has a variable for each parallel dimension, whose extent is the launch's. Parameters are the
@@ -81,6 +81,9 @@ class Kernel:
         return self.extent(dimension) + 1 if has_producer else self.extent(dimension)
 
 
+Kernel = LoweredKernel  # as cache/variants.py imports it
+
+
 @dataclass(frozen=True)
 class HostValue:
     """A size, or the "multiplier" or "shift" that divides by it."""
@@ -90,20 +93,20 @@ class HostValue:
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
-    kernel: Kernel = field(kw_only=True, repr=False)
+class KernelNode:
+    kernel: LoweredKernel = field(kw_only=True, repr=False)
 
     def parts(self) -> dict[str, Any]:
         names: tuple[str, ...] = self.__match_args__
         return {name: getattr(self, name) for name in names}
 
     @cached_property
-    def children(self) -> list[Node]:
+    def children(self) -> list[KernelNode]:
         groups = (part if isinstance(part, tuple) else (part,) for part in self.parts().values())
-        return [item for group in groups for item in group if isinstance(item, Node)]
+        return [item for group in groups for item in group if isinstance(item, KernelNode)]
 
 
-def walk(*nodes: Node) -> Iterator[Node]:
+def walk(*nodes: KernelNode) -> Iterator[KernelNode]:
     stack = list(reversed(nodes))
     while stack:
         yield (node := stack.pop())
@@ -111,7 +114,7 @@ def walk(*nodes: Node) -> Iterator[Node]:
 
 
 @dataclass(frozen=True, eq=False)
-class Scalar(Node):
+class Scalar(KernelNode):
     dtype: torch.dtype
 
 
@@ -140,7 +143,7 @@ class Read(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Scalar):
+class Operation(Scalar):
     """An operation of `ir.ops`, one of the `SHUFFLES`, `checked_index`, or an approximation."""
 
     op: str
@@ -157,7 +160,7 @@ class Address(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
-class Statement(Node):
+class Statement(KernelNode):
     pass
 
 
@@ -169,7 +172,7 @@ class Declare(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Write(Statement):
+class Assign(Statement):
     buffer: Buffer
     index: Expr
     value: Scalar
@@ -277,7 +280,7 @@ class HandOver(Statement):
 def assigned_once(body: Sequence[Statement], writes: Mapping[Buffer, int]) -> set[Buffer]:
     """The local scalars that a body declares and then gives their only value. They need no storage."""
     declared = {s.buffer for s in body if isinstance(s, Declare) and s.buffer.memory == "local"}
-    assigned = {s.buffer for s in body if isinstance(s, Write) and s.mask == ALWAYS}
+    assigned = {s.buffer for s in body if isinstance(s, Assign) and s.mask == ALWAYS}
     return {buffer for buffer in declared & assigned if buffer.size == ONE and writes[buffer] == 1}
 
 
@@ -291,6 +294,6 @@ def reads_of(statement: Statement) -> list[Buffer]:
 
 def writes_of(statement: Statement) -> list[Buffer]:
     nodes = list(walk(statement))
-    return [n.buffer for n in nodes if isinstance(n, Write) or (isinstance(n, Address) and n.writes)] + [
+    return [n.buffer for n in nodes if isinstance(n, Assign) or (isinstance(n, Address) and n.writes)] + [
         n.target for n in nodes if isinstance(n, Copy)
     ]

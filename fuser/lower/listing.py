@@ -10,7 +10,7 @@ from fuser.ir.ops import dtype_name
 from fuser.lower import kernel_ir as ir
 
 
-def listing(kernel: ir.Kernel) -> str:
+def listing(kernel: ir.LoweredKernel) -> str:
     launch = ", ".join(f"{a} < {a.extent}" for a in kernel.dimensions.values() if a.extent.value != 1)
     return "\n".join([f"{kernel.label}: {launch}", *_lines(kernel.body, "  ")])
 
@@ -38,16 +38,16 @@ def _text(node: Any) -> str:
         case ir.Declare(buffer=x):
             place = f" at byte {x.offset}" if x.memory == "shared" else ""
             return f"{x.memory} {x.name}: {dtype_name(x.dtype)}[{x.size}]{place}"
-        case ir.Read() | ir.Write():
+        case ir.Read() | ir.Assign():
             text = f"{node.buffer.name}[{node.index}]"
-            if isinstance(node, ir.Write):
+            if isinstance(node, ir.Assign):
                 text += f" {'+=' if node.atomic_add else '='} {_text(node.value)}"
             return text if node.mask == ALWAYS else f"{text} if {node.mask}"
-        case ir.Call():
+        case ir.Operation():
             return f"{node.op}({', '.join(map(_text, node.args))})"
         case ir.Literal():
             return repr(node.value)
-        case ir.Node():
+        case ir.KernelNode():
             parts = (_text(part) for name, part in node.parts().items() if name != "dtype")
             return f"{type(node).__name__.lower()}({', '.join(parts)})"
     if isinstance(node, tuple):

@@ -12,10 +12,10 @@ from fuser.ir.index import Atom, Binary, Expr, Variable, is_nonnegative, size
 from fuser.ir.mask import Mask
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Builder
-from fuser.lower.kernel_ir import HostValue, Kernel
+from fuser.lower.kernel_ir import HostValue, LoweredKernel
 
 
-def _expressions(kernel: Kernel) -> Iterator[Expr]:
+def _expressions(kernel: LoweredKernel) -> Iterator[Expr]:
     yield from (buffer.offset for buffer in kernel.shared)
     for node in ir.walk(*kernel.body):
         if isinstance(node, ir.Loop):

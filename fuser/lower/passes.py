@@ -12,7 +12,7 @@ from fuser.lower import phases
 from fuser.lower.builder import Builder
 from fuser.lower.emit import Emitter
 from fuser.lower.indexing import Indexer
-from fuser.lower.kernel_ir import Buffer, Kernel
+from fuser.lower.kernel_ir import Buffer, LoweredKernel
 from fuser.lower.verify import verify
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
 from fuser.schedule.schedule import Schedule
@@ -27,7 +27,7 @@ def lower(
     index_dtype: torch.dtype,
     passes: Sequence[Pass],
     warp: int | None,
-) -> list[Kernel]:
+) -> list[LoweredKernel]:
     """A kernel for each launch. They share the buffers of their global scratch.
 
     `warp` threads run in lockstep. None says that a whole block does, as one vector.
@@ -39,11 +39,13 @@ def lower(
     launches = phases.launches(schedule.flow, as_vectors=warp is None)
     indexer = Indexer(schedule.flow, launches)
     buffers: dict[Stage, list[Buffer]] = {}
-    kernels: list[Kernel] = []
+    kernels: list[LoweredKernel] = []
     for launch in launches:
         in_lockstep = warp or product(launch.dimensions[name].extent for name in THREADS).constant
         b = Builder(
-            Kernel(f"{label}_finish" if kernels else label, launch.dimensions, index_dtype, in_lockstep)
+            LoweredKernel(
+                f"{label}_finish" if kernels else label, launch.dimensions, index_dtype, in_lockstep
+            )
         )
         with scope("emit"):
             b.kernel.body = b.collect(Emitter(b, indexer, launch, buffers).emit)

@@ -26,8 +26,8 @@ def worst_case(bound: Expr, axes: Collection[Axis]) -> dict[Axis, Expr] | None:
 def unguarded(b: Builder, body: Body, bounds: Collection[Expr]) -> Body:
     """The body for where these bounds are known to hold."""
 
-    def rule(node: ir.Node) -> ir.Node | None:
-        if isinstance(node, ir.Read | ir.Write | ir.Test):
+    def rule(node: ir.KernelNode) -> ir.KernelNode | None:
+        if isinstance(node, ir.Read | ir.Assign | ir.Test):
             return b.changed(node, mask=Mask(tuple(x for x in node.mask.bounds if x not in bounds)))
         return None
 

@@ -14,7 +14,7 @@ from fuser.schedule.stage import BLOCKS, CLUSTER, PARALLEL, THREADS, Stage
 
 
 @dataclass
-class Launch:
+class Phase:
     """The part of a schedule that is one launch.
 
     `late` stages read what other blocks wrote, so they run in the last block along `handed_over`.
@@ -37,7 +37,7 @@ def _after(flow: Dataflow, stages: list[Stage], starts: list[Stage], barred: set
     return found
 
 
-def launches(flow: Dataflow, as_vectors: bool) -> list[Launch]:
+def launches(flow: Dataflow, as_vectors: bool) -> list[Phase]:
     """Blocks that run `as_vectors` are padded to powers of two with idle threads, as shuffles need."""
     for stage in flow.stages:
         check_loops(flow, stage)
@@ -56,7 +56,7 @@ def launches(flow: Dataflow, as_vectors: bool) -> list[Launch]:
     return [_launch(flow, group, as_vectors) for group in groups if group]
 
 
-def _launch(flow: Dataflow, stages: list[Stage], as_vectors: bool) -> Launch:
+def _launch(flow: Dataflow, stages: list[Stage], as_vectors: bool) -> Phase:
     dimensions = {}
     for name in PARALLEL:
         extents = dict.fromkeys(stage.parallel[name].extent for stage in stages if name in stage.parallel)
@@ -64,7 +64,7 @@ def _launch(flow: Dataflow, stages: list[Stage], as_vectors: bool) -> Launch:
         if as_vectors and name in THREADS:
             extent = ONE * power_of_two_above(extent.constant)
         dimensions[name] = axis(f"{name}.rank" if name == CLUSTER else name, extent)
-    launch = Launch(stages, dimensions)
+    launch = Phase(stages, dimensions)
     readers, scratch, crossed = [], set(), set()
     for stage in stages:
         for producer in stage.producers:
@@ -81,7 +81,7 @@ def _launch(flow: Dataflow, stages: list[Stage], as_vectors: bool) -> Launch:
     return launch
 
 
-def _check_hand_over(launch: Launch, scratch: set[Stage]) -> None:
+def _check_hand_over(launch: Phase, scratch: set[Stage]) -> None:
     if launch.dimensions[CLUSTER].extent != ONE:
         raise ScheduleError("a launch can reduce across a cluster or across the grid, but not both")
     for stage in launch.stages:

@@ -13,7 +13,7 @@ def verify(b: Builder) -> None:
     for node in ir.walk(*b.kernel.body):
         if isinstance(node, ir.If) and node.mask.axes & threads:
             for inner in ir.walk(node):
-                is_shuffle = isinstance(inner, ir.Call) and inner.op in ir.SHUFFLES
+                is_shuffle = isinstance(inner, ir.Operation) and inner.op in ir.SHUFFLES
                 assert not is_shuffle and not isinstance(inner, ir.Barrier), (
                     "only some threads would synchronize"
                 )

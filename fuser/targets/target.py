@@ -14,7 +14,7 @@ from fuser.ir.launch import Binary, ByValue, Launch, LaunchSpec, MappedTensor, P
 from fuser.ir.probe import Probe
 from fuser.ir.program import Sizes
 from fuser.ir.signature import ProductSummary, Signature
-from fuser.lower.kernel_ir import Buffer, HostValue, Kernel
+from fuser.lower.kernel_ir import Buffer, HostValue, LoweredKernel
 from fuser.lower.parameters import divider
 from fuser.options import Options
 from fuser.schedule.problem import Heuristic, Problem
@@ -81,21 +81,21 @@ class Target(ABC):
         return None
 
     @abstractmethod
-    def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[Kernel]:
+    def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[LoweredKernel]:
         """Kernel IR for each launch, after this target's passes."""
 
     @abstractmethod
-    def print(self, kernel: Kernel) -> Source: ...
+    def print(self, kernel: LoweredKernel) -> Source: ...
 
     @abstractmethod
     def compiler(self) -> Compiler: ...
 
     @abstractmethod
-    def launch_spec(self, kernel: Kernel, probe: Probe) -> LaunchSpec:
+    def launch_spec(self, kernel: LoweredKernel, probe: Probe) -> LaunchSpec:
         """Raises ScheduleError if the device can't launch it. The probe notes the sizes for which it can."""
 
 
-def parameters(kernel: Kernel, probe: Probe) -> tuple[Pointer | ByValue, ...]:
+def parameters(kernel: LoweredKernel, probe: Probe) -> tuple[Pointer | ByValue, ...]:
     def of_buffer(buffer: Buffer) -> Pointer | ByValue:
         if tiled := buffer.tensor_map:
             offset, *strides = (

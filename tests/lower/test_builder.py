@@ -7,7 +7,7 @@ from fuser.lower.parameters import divider
 
 
 def test_nodes_come_only_from_their_own_kernels_builder():
-    first, second = (Builder(ir.Kernel(name, {}, torch.int32)) for name in ("first", "second"))
+    first, second = (Builder(ir.LoweredKernel(name, {}, torch.int32)) for name in ("first", "second"))
     with pytest.raises(TypeError, match="kernel"):
         ir.Literal(torch.float32, 1.0)
     with pytest.raises(ValueError, match="another kernel"):

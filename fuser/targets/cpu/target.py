@@ -63,16 +63,16 @@ class CpuTarget(Target):
     def check(self, schedule: Schedule, sizes: Sizes) -> None:
         check_schedule(schedule, sizes)
 
-    def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[ir.Kernel]:
+    def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[ir.LoweredKernel]:
         return lower(schedule, label, index_dtype, PASSES, warp=None)
 
-    def print(self, kernel: ir.Kernel) -> Source:
+    def print(self, kernel: ir.LoweredKernel) -> Source:
         return Source(*print_llvm(kernel, self.cpu))
 
     def compiler(self) -> Compiler:
         return Llvm(self.cpu, self.options)
 
-    def launch_spec(self, kernel: ir.Kernel, probe: Probe) -> LaunchSpec:
+    def launch_spec(self, kernel: ir.LoweredKernel, probe: Probe) -> LaunchSpec:
         if probe(kernel.shared_bytes) > MAX_WORKSPACE_BYTES:
             raise ScheduleError(
                 f"a CPU kernel is limited to {MAX_WORKSPACE_BYTES:,} bytes of buffers in a task"
@@ -80,7 +80,7 @@ class CpuTarget(Target):
         x, y = kernel.extent("block.x"), kernel.extent("block.y")
         tasks = probe(x * y)
         # One thread adds into a tensor faster than several can with atomics, and in eager's order.
-        accumulates = any(isinstance(node, ir.Write) and node.atomic_add for node in ir.walk(*kernel.body))
+        accumulates = any(isinstance(node, ir.Assign) and node.atomic_add for node in ir.walk(*kernel.body))
         is_large = tasks > 1 and tasks * kernel.warp * _work(kernel.body, probe) >= MIN_THREADED_WORK
         outputs = [(k, b) for k, b in enumerate(kernel.buffers) if b.argument and b.argument.fresh]
         return CpuLaunchSpec(
@@ -104,6 +104,6 @@ def _work(body: Sequence[ir.Statement], probe: Probe) -> int:
             count += (
                 _work(statement.body, probe)
                 if isinstance(statement, ir.If)
-                else isinstance(statement, ir.Write)
+                else isinstance(statement, ir.Assign)
             )
     return count

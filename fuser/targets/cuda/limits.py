@@ -7,13 +7,13 @@ import math
 from fuser.errors import ScheduleError
 from fuser.gpu import MAX_BLOCK, MAX_GRID, MAX_THREADS, Gpu
 from fuser.ir.probe import Probe
-from fuser.lower.kernel_ir import Kernel
+from fuser.lower.kernel_ir import LoweredKernel
 from fuser.schedule.stage import BLOCKS, CLUSTER, THREADS
 
 MAX_PARAMETERS = 4095  # 32,764 bytes, at 8 each
 
 
-def check_limits(kernel: Kernel, probe: Probe, gpu: Gpu) -> None:
+def check_limits(kernel: LoweredKernel, probe: Probe, gpu: Gpu) -> None:
     extents = {name: probe(kernel.launched(name)) for name in kernel.dimensions}
     limits = {CLUSTER: gpu.max_cluster} | dict(zip((*THREADS, *BLOCKS), (*MAX_BLOCK, *MAX_GRID)))
     limits["block.x"] //= max(extents[CLUSTER], 1)  # a cluster's blocks lie along x

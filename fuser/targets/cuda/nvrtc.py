@@ -32,7 +32,7 @@ class CudaSource(Source):
 
     @classmethod
     def of(cls, source: Source) -> CudaSource:
-        """A generated kernel is one already. Of a user's own or edited source there is only the text to go by."""
+        """A generated kernel is one already. For a user's own or edited source, the text must tell."""
         if isinstance(source, CudaSource):
             return source
         return cls(

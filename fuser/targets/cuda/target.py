@@ -10,7 +10,7 @@ from fuser.gpu import WARP
 from fuser.ir.launch import LaunchSpec, Source
 from fuser.ir.probe import Probe
 from fuser.ir.signature import ProductSummary, Signature
-from fuser.lower.kernel_ir import Kernel
+from fuser.lower.kernel_ir import LoweredKernel
 from fuser.lower.parameters import collect_parameters
 from fuser.lower.passes import Pass, lower
 from fuser.options import Options
@@ -67,17 +67,17 @@ class CudaTarget(Target):
     def neighbours(self, chosen: Heuristic) -> Iterable[Heuristic]:
         return neighbours(chosen)
 
-    def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[Kernel]:
+    def lower(self, schedule: Schedule, label: str, index_dtype: torch.dtype) -> list[LoweredKernel]:
         return lower(schedule, label, index_dtype, PASSES, WARP)
 
-    def print(self, kernel: Kernel) -> Source:
+    def print(self, kernel: LoweredKernel) -> Source:
         options = self.options
         return print_cuda(kernel, self.gpu, options.static_shared, self._overlaps, options.fma)
 
     def compiler(self) -> Compiler:
         return Nvrtc(self.gpu.capability, self.options)
 
-    def launch_spec(self, kernel: Kernel, probe: Probe) -> LaunchSpec:
+    def launch_spec(self, kernel: LoweredKernel, probe: Probe) -> LaunchSpec:
         check_limits(kernel, probe, self.gpu)
         x, y, z, cluster, *block = (kernel.launched(name) for name in (*BLOCKS, CLUSTER, *THREADS))
         is_empty = not all(probe(extent) > 0 for extent in (x, y, z, *block))

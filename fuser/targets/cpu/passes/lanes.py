@@ -36,13 +36,13 @@ def _collapse(b: Builder, names: Sequence[str]) -> None:
 def _spill_indexed_locals(b: Builder) -> None:
     """A local buffer is an array of whole vectors. Where lanes index it differently, it has to be memory."""
     kernel, lane = b.kernel, b.kernel.dimensions["thread.x"]
-    accesses = (node for node in ir.walk(*kernel.body) if isinstance(node, ir.Read | ir.Write))
+    accesses = (node for node in ir.walk(*kernel.body) if isinstance(node, ir.Read | ir.Assign))
     spilled = {x.buffer for x in accesses if x.buffer.memory == "local" and lane in x.index.axes}
     for buffer in spilled:
         buffer.memory, buffer.size = "shared", buffer.size * lane.extent
 
-    def interleaved(node: ir.Node) -> ir.Node | None:
-        if isinstance(node, ir.Read | ir.Write) and node.buffer in spilled:
+    def interleaved(node: ir.KernelNode) -> ir.KernelNode | None:
+        if isinstance(node, ir.Read | ir.Assign) and node.buffer in spilled:
             return b.changed(node, index=node.index * lane.extent + lane.expr)
         return None
 

@@ -62,7 +62,7 @@ def _cost(loop: Loop) -> int:
     return sum(
         10 if n.op in (*ops.FLOAT_ONLY, "approximate_exp") else 1
         for n in ir.walk(loop)
-        if isinstance(n, ir.Call)
+        if isinstance(n, ir.Operation)
     )
 
 

@@ -38,7 +38,7 @@ def _versions(b: Builder, loop: ir.Loop) -> Body:
     loops = [node for node in nodes if isinstance(node, ir.Loop)]
     inner = {b.kernel.dimensions["thread.x"], *(nested.axis for nested in loops)}
     axes, looked_up = {loop.axis, *inner}, {node.variable for node in nodes if isinstance(node, ir.Bind)}
-    writes = [node for node in nodes if isinstance(node, ir.Write)]
+    writes = [node for node in nodes if isinstance(node, ir.Assign)]
     guards = [
         bound
         for bound in dict.fromkeys(bound for write in writes for bound in write.mask.bounds)

@@ -22,7 +22,7 @@ def transpose_in_registers(b: Builder) -> None:
         if not (isinstance(loop, ir.Loop) and loop.kind == "unroll" and loop.axis.extent == lane.extent):
             return None
         write = loop.body[0]
-        if len(loop.body) > 1 or not isinstance(write, ir.Write) or not isinstance(write.value, ir.Read):
+        if len(loop.body) > 1 or not isinstance(write, ir.Assign) or not isinstance(write.value, ir.Read):
             return None
         near, far = (write, write.value) if write.buffer.memory == "local" else (write.value, write)
         steps = by_index(far.index)
@@ -51,7 +51,7 @@ def _read_once(body: Body) -> set[Buffer]:
     declared: dict[Buffer, int] = {}
     read: dict[Buffer, list[int]] = {}
 
-    def visit(node: ir.Node, depth: int) -> None:
+    def visit(node: ir.KernelNode, depth: int) -> None:
         if isinstance(node, ir.Declare):
             declared[node.buffer] = depth
         elif isinstance(node, ir.Read):

@@ -15,18 +15,18 @@ from fuser.ir.fusion import ZERO_DIVISOR
 from fuser.ir.index import ONE, ZERO, Atom, Binary, Expr, Variable, product, total
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
-from fuser.lower.kernel_ir import Buffer, HostValue, Kernel, Scalar, Statement
+from fuser.lower.kernel_ir import Buffer, HostValue, LoweredKernel, Scalar, Statement
 from fuser.lower.parameters import Division, division_for
 from fuser.targets.cpu.description import CACHE_LINE, Cpu
 from fuser.targets.cpu.printer.entry import FOR_TASKS, Status, entry_point
-from fuser.targets.cpu.printer.memory import Access
+from fuser.targets.cpu.printer.memory import VectorAccess
 from fuser.targets.cpu.printer.scalars import cast, operation
 from fuser.targets.cpu.printer.values import UNROLLED, Code, Vector, element_of
 
 MAX_UNROLL = 16
 
 
-def print_llvm(kernel: Kernel, cpu: Cpu) -> tuple[str, str]:
+def print_llvm(kernel: LoweredKernel, cpu: Cpu) -> tuple[str, str]:
     """The kernel's name, which ends in a hash of its text, and its source."""
     printer = _Printer(kernel, cpu)
     tasks = printer.tasks()
@@ -37,16 +37,16 @@ def print_llvm(kernel: Kernel, cpu: Cpu) -> tuple[str, str]:
     )
 
 
-def footprint(kernel: Kernel) -> Expr:
+def footprint(kernel: LoweredKernel) -> Expr:
     """The bytes of all its tensors. Where they outgrow the cache, results leave it before they are read."""
     return total(buffer.nbytes for buffer in kernel.buffers)
 
 
-def _varying(kernel: Kernel) -> set[Buffer | Variable]:
+def _varying(kernel: LoweredKernel) -> set[Buffer | Variable]:
     """The local buffers and the variables that differ from lane to lane."""
     sources: dict[Buffer | Variable, set[Buffer | Variable]] = {}
     for node in ir.walk(*kernel.body):
-        if isinstance(node, ir.Bind) or (isinstance(node, ir.Write) and node.buffer.memory == "local"):
+        if isinstance(node, ir.Bind) or (isinstance(node, ir.Assign) and node.buffer.memory == "local"):
             own = sources.setdefault(node.variable if isinstance(node, ir.Bind) else node.buffer, set())
             for part in (part for inner in ir.walk(node) for part in inner.parts().values()):
                 if isinstance(part, Expr | Mask):
@@ -60,7 +60,7 @@ def _varying(kernel: Kernel) -> set[Buffer | Variable]:
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel, cpu: Cpu) -> None:
+    def __init__(self, kernel: LoweredKernel, cpu: Cpu) -> None:
         self.kernel, self.code = kernel, Code(cpu)
         self.lane, self.lanes, self.varying = kernel.dimensions["thread.x"], kernel.warp, _varying(kernel)
         self.host = {value: variable for variable, value in kernel.scalars.items()}
@@ -111,14 +111,14 @@ class _Printer:
         self.known = self.known.parents
 
     def _statements(self, body: Sequence[Statement]) -> None:
-        writes = Counter(node.buffer for node in _statements_in(body) if isinstance(node, ir.Write))
+        writes = Counter(node.buffer for node in _statements_in(body) if isinstance(node, ir.Assign))
         single = ir.assigned_once(body, writes)
         with self._scope():
             for statement in body:
                 match statement:
                     case ir.Declare(buffer=x) if x in single:
                         pass
-                    case ir.Write(buffer=x) if x in single:
+                    case ir.Assign(buffer=x) if x in single:
                         self.known[x] = self._scalar(statement.value).widened(self._width(x))
                     case _:
                         self._statement(statement)
@@ -128,11 +128,11 @@ class _Printer:
         match statement:
             case ir.Declare():
                 self._declare(statement.buffer)
-            case ir.Write(buffer=x) if x.memory == "local":
+            case ir.Assign(buffer=x) if x.memory == "local":
                 value = self._scalar(statement.value).widened(self._width(x))
                 mask, place = self._mask(statement.mask), self._local(x, statement.index)
                 (mask.select(value, value.load(place)) if mask else value).store(place)
-            case ir.Write():
+            case ir.Assign():
                 value = self._scalar(statement.value)
                 if statement.atomic_add:  # each lane adds, even if all add the same to the same place
                     value = value.widened(self.lanes)
@@ -197,7 +197,7 @@ class _Printer:
             f"getelementptr {self._held(buffer).type}, ptr {self.pointers[buffer]}, i64 {place}"
         )
 
-    def _access(self, buffer: Buffer, index: Expr, mask: Mask, lanes: int = 1) -> Access:
+    def _access(self, buffer: Buffer, index: Expr, mask: Mask, lanes: int = 1) -> VectorAccess:
         (start, rest), active = self._parts(index), self._mask(mask)
         element, first = f"i{8 * buffer.dtype.itemsize}", self._index(start).lane()
         pointer = self.code.let(f"getelementptr {element}, ptr {self.pointers[buffer]}, i64 {first}")
@@ -206,11 +206,13 @@ class _Printer:
         )
         stride = rest.terms.get((self.lane,), 0)
         if rest == self.lane.expr * stride:
-            return Access(pointer, buffer.dtype, offsets, stride, active, may_stream=buffer in self.streamed)
+            return VectorAccess(
+                pointer, buffer.dtype, offsets, stride, active, may_stream=buffer in self.streamed
+            )
         # Remainders wrap only now and then. Data and wide strides never make a run.
         may_run = rest.axes & self.varying == {self.lane} and 1 in rest.terms.values()
         wraps = any(isinstance(atom, Binary) for monomial in rest.terms for atom in monomial)
-        return Access(pointer, buffer.dtype, offsets, None, active, may_run and wraps)
+        return VectorAccess(pointer, buffer.dtype, offsets, None, active, may_run and wraps)
 
     def _scalar(self, scalar: Scalar) -> Vector:
         match scalar:
@@ -224,9 +226,9 @@ class _Printer:
                 return self._read_local(scalar)
             case ir.Read():
                 return self._access(scalar.buffer, scalar.index, scalar.mask).load()
-            case ir.Call(op="checked_index"):
+            case ir.Operation(op="checked_index"):
                 return self._checked_index(*map(self._scalar, scalar.args))
-            case ir.Call():
+            case ir.Operation():
                 return operation(scalar.op, [self._scalar(arg) for arg in scalar.args], scalar.dtype)
         raise AssertionError(f"can't print {scalar}")
 

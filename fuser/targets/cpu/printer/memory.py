@@ -16,7 +16,7 @@ MAX_SHUFFLED_STRIDE = 4
 
 
 @dataclass(frozen=True)
-class Access:
+class VectorAccess:
     """A load or store of the elements at `offsets` from `pointer`, in the lanes that `mask` has, or in all.
 
     `stride` is the step from lane to lane, if that is a known constant. Otherwise offsets that `may_run` are
@@ -45,7 +45,7 @@ class Access:
     def _at(self, offset: str) -> str:
         return self.offsets.code.let(f"getelementptr {self._zeros.element}, ptr {self.pointer}, {offset}")
 
-    def _as_run(self) -> tuple[str, Access]:
+    def _as_run(self) -> tuple[str, VectorAccess]:
         """Whether the elements are adjacent, and the access that takes them if so."""
         offsets, counting = (
             self.offsets,
@@ -175,5 +175,5 @@ class Access:
         with code.loop("lane", "0", str(self.offsets.lanes)) as (lane, _):
             pick: Callable[[Vector], Vector] = lambda x: code.from_scalar(x.lane(lane), x.dtype)  # noqa: E731
             place = self._at(f"{self.offsets.element} {self.offsets.lane(lane)}")
-            one = Access(place, self.dtype, code.constant(0, self.offsets.dtype), 0, None)
+            one = VectorAccess(place, self.dtype, code.constant(0, self.offsets.dtype), 0, None)
             code.branch(self._active.lane(lane), lambda: one.add(pick(value.widened(self.offsets.lanes))))

@@ -16,12 +16,12 @@ from fuser.lower.builder import Body, Builder
 from fuser.lower.kernel_ir import Buffer, Statement
 
 
-class Access(NamedTuple):
+class BufferUse(NamedTuple):
     buffer: Buffer
     writes: bool
 
 
-Pending = frozenset[Access]
+Pending = frozenset[BufferUse]
 Overlap = Callable[[Buffer, Buffer], bool]
 
 
@@ -41,8 +41,8 @@ class Hazards:
 
     @staticmethod
     def _find_accesses(statement: Statement) -> Pending:
-        found = [Access(x, False) for x in ir.reads_of(statement)] + [
-            Access(x, True) for x in ir.writes_of(statement)
+        found = [BufferUse(x, False) for x in ir.reads_of(statement)] + [
+            BufferUse(x, True) for x in ir.writes_of(statement)
         ]
         return frozenset(
             access for access in found if access.buffer.contended or access.buffer.memory == "shared"

@@ -13,10 +13,10 @@ from fuser.lower.builder import Body, Builder
 from fuser.schedule.stage import PAIRED_OPS
 
 
-def _only_write(loop: ir.Loop) -> ir.Write | None:
+def _only_write(loop: ir.Loop) -> ir.Assign | None:
     write = loop.body[0]
-    is_plain = isinstance(write, ir.Write) and write.buffer.memory == "local" and write.mask == ALWAYS
-    return write if len(loop.body) == 1 and isinstance(write, ir.Write) and is_plain else None
+    is_plain = isinstance(write, ir.Assign) and write.buffer.memory == "local" and write.mask == ALWAYS
+    return write if len(loop.body) == 1 and isinstance(write, ir.Assign) and is_plain else None
 
 
 def load_matrices(b: Builder, loop: ir.Loop) -> Body | None:
@@ -51,7 +51,7 @@ def load_matrices(b: Builder, loop: ir.Loop) -> Body | None:
 def compute_pair(b: Builder, loop: ir.Loop) -> Body | None:
     write, lane = _only_write(loop), loop.axis
     call = write.value if write else None
-    if not write or not isinstance(call, ir.Call) or call.op not in PAIRED_OPS or lane.extent.value != 2:
+    if not write or not isinstance(call, ir.Operation) or call.op not in PAIRED_OPS or lane.extent.value != 2:
         return None
 
     def emit() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuser.ir.mask import NEVER, nonnegative
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Body, Builder
-from fuser.lower.kernel_ir import Node, Statement
+from fuser.lower.kernel_ir import KernelNode, Statement
 from fuser.lower.peeling import unguarded, worst_case
 
 
@@ -18,11 +18,11 @@ def split_interior(b: Builder) -> None:
     b.kernel.body = b.rewrite(b.kernel.body, rule)
 
 
-def _is_own_business(node: Node) -> bool:
+def _is_own_business(node: KernelNode) -> bool:
     """Threads take different branches, so nothing in them may involve another thread."""
-    if isinstance(node, ir.Read | ir.Write):
+    if isinstance(node, ir.Read | ir.Assign):
         return node.buffer.memory != "shared" and not node.buffer.contended
-    is_shuffle = isinstance(node, ir.Call) and node.op in ir.SHUFFLES
+    is_shuffle = isinstance(node, ir.Operation) and node.op in ir.SHUFFLES
     is_serial = isinstance(node, ir.Loop) and node.kind == "serial"
     return not (is_shuffle or is_serial or isinstance(node, ir.Intrinsic | ir.Bind))
 
@@ -31,7 +31,7 @@ def _versions(b: Builder, body: Body) -> Body | None:
     nodes = list(ir.walk(*body))
     loops = [node for node in nodes if isinstance(node, ir.Loop)]
     lanes, inner = {loop.axis for loop in loops if loop.is_vector}, {loop.axis for loop in loops}
-    masks = [node.mask for node in nodes if isinstance(node, ir.Read | ir.Write | ir.Test)]
+    masks = [node.mask for node in nodes if isinstance(node, ir.Read | ir.Assign | ir.Test)]
     worst = {bound: worst_case(bound, inner) for mask in masks for bound in mask.bounds}
     lifted = {bound: bound.substitute(corner) for bound, corner in worst.items() if corner is not None}
     interior = nonnegative(*lifted.values())

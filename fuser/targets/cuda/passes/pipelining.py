@@ -14,7 +14,7 @@ from fuser.ir.index import ZERO, Expr, as_expr, ceil_div, total
 from fuser.ir.mask import all_of, below
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Body, Builder
-from fuser.lower.kernel_ir import Buffer, Node, Statement
+from fuser.lower.kernel_ir import Buffer, KernelNode, Statement
 from fuser.schedule.stage import THREADS
 
 
@@ -76,8 +76,8 @@ class _Circular:
         return slots
 
     def _emit(self, statements: list[Statement], iteration: Expr, arrival: ir.Scalar | None = None) -> None:
-        def in_slot(node: Node) -> Node | None:
-            if isinstance(node, ir.Read | ir.Write | ir.Address) and node.buffer in self.buffers:
+        def in_slot(node: KernelNode) -> KernelNode | None:
+            if isinstance(node, ir.Read | ir.Assign | ir.Address) and node.buffer in self.buffers:
                 slots = node.buffer.slots
                 return self.b.changed(
                     node, index=node.index + iteration % slots * (node.buffer.size // slots)

@@ -21,7 +21,7 @@ def vectorize(b: Builder) -> None:
             return None
         if special := load_matrices(b, loop) or compute_pair(b, loop):
             return special
-        writes = [s for s in loop.body if isinstance(s, ir.Write) and not s.atomic_add]
+        writes = [s for s in loop.body if isinstance(s, ir.Assign) and not s.atomic_add]
         if len(writes) == len(loop.body):
             return tuple(s for write in writes for s in b.collect(partial(_widen, b, loop, write)))
         return _scalar(b, loop, loop.body)
@@ -44,7 +44,7 @@ def _width(buffer: Buffer, index: Expr, lane: Axis) -> int:
     return run_length(index, lane, max(alignment // buffer.dtype.itemsize, 1))
 
 
-def _widen(b: Builder, loop: ir.Loop, write: ir.Write) -> None:
+def _widen(b: Builder, loop: ir.Loop, write: ir.Assign) -> None:
     lane, read = loop.axis, write.value
     is_store = write.buffer.memory != "local"
     if not isinstance(read, ir.Read) or (is_store and _width(read.buffer, read.index, lane) == 1):
@@ -64,7 +64,7 @@ def _widen(b: Builder, loop: ir.Loop, write: ir.Write) -> None:
         _copy(b, b.substituted(write, {lane: chunk * width + step.expr}), step)
 
 
-def _stage_in_registers(b: Builder, loop: ir.Loop, write: ir.Write) -> None:
+def _stage_in_registers(b: Builder, loop: ir.Loop, write: ir.Assign) -> None:
     """A wide store of values that don't come as a vector: a constant, a broadcast or a strided read."""
     lane = loop.axis
     if write.buffer.memory == "local" or _width(write.buffer, write.index, lane) == 1:
@@ -76,7 +76,7 @@ def _stage_in_registers(b: Builder, loop: ir.Loop, write: ir.Write) -> None:
     _widen(b, loop, b.changed(write, value=b.read(packed, lane.expr)))
 
 
-def _copy(b: Builder, write: ir.Write, step: Axis) -> None:
+def _copy(b: Builder, write: ir.Assign, step: Axis) -> None:
     """One access where the masks agree across the vector, and element by element at a ragged edge."""
     read, first = write.value, {step: ZERO}
     assert isinstance(read, ir.Read)

@@ -14,7 +14,7 @@ from fuser.gpu import KIB, VECTOR_BYTES, Gpu
 from fuser.ir.index import ONE, Atom, Binary, Expr, Variable, product
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
-from fuser.lower.kernel_ir import Buffer, HostValue, Kernel, Scalar, Statement
+from fuser.lower.kernel_ir import Buffer, HostValue, LoweredKernel, Scalar, Statement
 from fuser.lower.parameters import Division, division_for
 from fuser.schedule.stage import CLUSTER, THREADS
 from fuser.targets.cuda.nvrtc import CudaSource
@@ -27,7 +27,7 @@ MAX_STATIC_SHARED = 48 * KIB
 NO_CONTRACTION = "#pragma STDC FP_CONTRACT OFF"
 
 
-def print_cuda(kernel: Kernel, gpu: Gpu, static_shared: bool, overlaps: bool, fma: bool) -> CudaSource:
+def print_cuda(kernel: LoweredKernel, gpu: Gpu, static_shared: bool, overlaps: bool, fma: bool) -> CudaSource:
     """The kernel's name ends in a hash of its text."""
     printer = _Printer(kernel, overlaps, fma)
     body, head = printer.body(static_shared), printer.head(gpu)
@@ -40,7 +40,7 @@ def print_cuda(kernel: Kernel, gpu: Gpu, static_shared: bool, overlaps: bool, fm
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel, overlaps: bool, fma: bool) -> None:
+    def __init__(self, kernel: LoweredKernel, overlaps: bool, fma: bool) -> None:
         self.kernel, self.overlaps, self.fma = kernel, overlaps, fma
         self.lines: list[str] = []
         self.host = {value: variable.name for variable, value in kernel.scalars.items()}
@@ -121,7 +121,7 @@ class _Printer:
             match statement:
                 case ir.Declare(buffer=x) if x in postponed:
                     pass
-                case ir.Write(buffer=x) if x in postponed:
+                case ir.Assign(buffer=x) if x in postponed:
                     self._line(
                         f"const {TYPES[x.dtype]} {x.name} = {unwrapped(self._scalar(statement.value))};"
                     )
@@ -132,7 +132,7 @@ class _Printer:
         match statement:
             case ir.Declare():
                 self._declare(statement.buffer)
-            case ir.Write():
+            case ir.Assign():
                 place, value = (
                     self._element(statement.buffer, statement.index),
                     unwrapped(self._scalar(statement.value)),
@@ -209,7 +209,7 @@ class _Printer:
                     if scalar.mask == ALWAYS
                     else f"({self._mask(scalar.mask)} ? {text} : {literal(0, scalar.dtype)})"
                 )
-            case ir.Call():
+            case ir.Operation():
                 op = "fma" if scalar.op == "multiply_add" and self.fma else scalar.op
                 args = [self._scalar(arg) for arg in scalar.args]
                 return operation(op, args, scalar.args[0].dtype, scalar.dtype)

@@ -10,7 +10,7 @@ from fuser.lower import kernel_ir as ir
 _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 
-def warpgroup_helpers(kernel: ir.Kernel) -> list[str]:
+def warpgroup_helpers(kernel: ir.LoweredKernel) -> list[str]:
     products = {n.name: n for n in ir.walk(*kernel.body) if isinstance(n, ir.WarpgroupProduct)}
     return [_helper(name, dtype_name(n.args[1].dtype), n.width) for name, n in products.items()]
 

@@ -20,7 +20,7 @@ KEPT_REGISTERS = 32
 
 @dataclass(frozen=True)
 class Columns:
-    """An outer reduction's parameters. Columns that are needed again wait `in_registers`, or are read again."""
+    """An outer reduction. Columns that are needed again wait `in_registers`, or are read again."""
 
     vector: int
     threads: int

@@ -117,7 +117,7 @@ class _Scheduler:
     """Gives loops to the dot, and to each operand's three kinds of stage.
 
     Those are the copy of a tile to shared memory, each thread's read of its fragment from there, and the work
-    on that fragment. Each gets a fresh nest: equal splits give equal axes, so the nests share their outer loops.
+    on that fragment. Each gets a fresh nest; equal splits give equal axes, so they share outer loops.
     An operand's `side` is 0 for the instruction's rows, and 1 for its columns.
     """
 
