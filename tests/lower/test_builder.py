@@ -28,6 +28,6 @@ def test_multiplying_divides_exactly(dtype):
         largest,
         *torch.randint(1, largest, (50,)).tolist(),
     ):
-        multiplier, shift = divider(divisor, dtype)
+        multiplier, shift = (divider(role, dtype, divisor) for role in ("multiplier", "shift"))
         for number in (0, divisor - 1, divisor, largest // divisor * divisor - 1, largest):
             assert (number * (multiplier % 2**bits) >> bits) + number >> shift == number // divisor
