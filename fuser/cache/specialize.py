@@ -14,7 +14,7 @@ from fuser.gpu import VECTOR_BYTES
 from fuser.ir.fusion import Fusion
 from fuser.ir.index import (
     Atom,
-    Binary,
+    BinaryAtom,
     Expr,
     Variable,
     by_index,
@@ -37,7 +37,7 @@ def _in_order(variables: Iterable[Variable]) -> list[Variable]:
 
 
 def _divisors(expr: Expr) -> Iterable[Expr]:
-    for atom in (atom for monomial in expr.terms for atom in monomial if isinstance(atom, Binary)):
+    for atom in (atom for monomial in expr.terms for atom in monomial if isinstance(atom, BinaryAtom)):
         yield from (atom.right, *_divisors(atom.left))
 
 
@@ -75,7 +75,7 @@ def _magnitudes(indices: Iterable[Expr]) -> list[Expr]:
 
     @cache
     def of_atom(atom: Atom) -> Expr:
-        if isinstance(atom, Binary) and not atom.is_size:
+        if isinstance(atom, BinaryAtom) and not atom.is_size:
             left, right = of(atom.left), of(atom.right)
             if atom.kind == "//":
                 return left // maximum(right, 1) + 1

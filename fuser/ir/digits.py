@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fuser.ir.index import ONE, Atom, Axis, Binary, Expr, Variable, by_index, divides
+from fuser.ir.index import ONE, Atom, Axis, BinaryAtom, Expr, Variable, by_index, divides
 
 
 class Digit(NamedTuple):
@@ -18,9 +18,9 @@ class Digit(NamedTuple):
 
 def as_digit(atom: Atom | None, stride: Expr) -> Digit | None:
     base, unit = None, ONE
-    if isinstance(atom, Binary) and atom.kind == "%":
+    if isinstance(atom, BinaryAtom) and atom.kind == "%":
         base, atom = atom.right, atom.left.atom
-    if isinstance(atom, Binary) and atom.kind == "//":
+    if isinstance(atom, BinaryAtom) and atom.kind == "//":
         unit, atom = atom.right, atom.left.atom
     if not isinstance(atom, Variable) or atom.is_size or not divides(unit * (base or 1), atom.extent):
         return None

@@ -70,7 +70,7 @@ class Variable(Atom):
 Axis = Variable
 
 
-class Binary(Atom):
+class BinaryAtom(Atom):
     """An operation that no polynomial can say: `kind` is "//", "%", "min" or "max"."""
 
     def __init__(self, kind: str, left: Expr, right: Expr) -> None:
@@ -200,7 +200,7 @@ def _term_range(monomial: Monomial, coefficient: int) -> tuple[Bound, Bound]:
 def _fold(expr: Expr, leaf: Callable, operations: dict[str, Callable], add: Callable, done: dict) -> Any:
     def of(atom: Atom) -> Any:
         if atom not in done:
-            if isinstance(atom, Binary):
+            if isinstance(atom, BinaryAtom):
                 sides = (_fold(side, leaf, operations, add, done) for side in (atom.left, atom.right))
                 done[atom] = operations[atom.kind](*sides)
             else:
@@ -272,12 +272,16 @@ def ceil_div(a: IntLike, b: IntLike) -> Expr:
 
 def minimum(a: IntLike, b: IntLike) -> Expr:
     a, b = as_expr(a), as_expr(b)
-    return a if is_nonnegative(b - a) else b if is_nonnegative(a - b) else _intern(Binary, "min", a, b).expr
+    return (
+        a if is_nonnegative(b - a) else b if is_nonnegative(a - b) else _intern(BinaryAtom, "min", a, b).expr
+    )
 
 
 def maximum(a: IntLike, b: IntLike) -> Expr:
     a, b = as_expr(a), as_expr(b)
-    return a if is_nonnegative(a - b) else b if is_nonnegative(b - a) else _intern(Binary, "max", a, b).expr
+    return (
+        a if is_nonnegative(a - b) else b if is_nonnegative(b - a) else _intern(BinaryAtom, "max", a, b).expr
+    )
 
 
 def divides(divisor: IntLike, expr: Expr) -> bool:
@@ -330,7 +334,7 @@ def upper_bound(expr: Expr) -> Expr | None:
 def _atom_bound(atom: Atom) -> Expr | None:
     if isinstance(atom, Variable):
         return atom.extent - 1
-    assert isinstance(atom, Binary)
+    assert isinstance(atom, BinaryAtom)
     if atom.kind == "%":
         return upper_bound(atom.right - 1)
     left, right = upper_bound(atom.left), upper_bound(atom.right)
@@ -394,8 +398,8 @@ def _common_factors(a: Expr, b: Expr) -> list[Expr]:
     return [factor for factor in dict.fromkeys([*factors, as_expr(content)]) if factor not in (ONE, b)]
 
 
-def _as_binary(expr: Expr, kind: str) -> Binary | None:
-    return expr.atom if isinstance(expr.atom, Binary) and expr.atom.kind == kind else None
+def _as_binary(expr: Expr, kind: str) -> BinaryAtom | None:
+    return expr.atom if isinstance(expr.atom, BinaryAtom) and expr.atom.kind == kind else None
 
 
 @_memoized
@@ -422,15 +426,15 @@ def _quotient(a: Expr, b: Expr) -> Expr:
         return inner.left // (inner.right * b)
     if (inner := _as_binary(a, "%")) and divides(b, inner.right):
         return inner.left // b % (inner.right // b)
-    return _intern(Binary, "//", a, b).expr
+    return _intern(BinaryAtom, "//", a, b).expr
 
 
-def _remainders(expr: Expr) -> list[tuple[Binary, Expr]]:
+def _remainders(expr: Expr) -> list[tuple[BinaryAtom, Expr]]:
     """Each `x % n` that is a term of the expression, with the size that multiplies it."""
     return [
         (monomial[0], factor)
         for monomial, factor in by_index(expr).items()
-        if len(monomial) == 1 and isinstance(monomial[0], Binary) and monomial[0].kind == "%"
+        if len(monomial) == 1 and isinstance(monomial[0], BinaryAtom) and monomial[0].kind == "%"
     ]
 
 
@@ -438,11 +442,11 @@ def _remainder(a: Expr, b: Expr) -> Expr:
     for inner, factor in _remainders(a):
         if divides(b, inner.right * factor):
             return (a + (inner.left - inner.expr) * factor) % b
-    return _intern(Binary, "%", a, b).expr
+    return _intern(BinaryAtom, "%", a, b).expr
 
 
 def _divisions(expr: Expr) -> set[Atom]:
-    return {atom for m in expr.terms for atom in m if isinstance(atom, Binary) and not atom.is_size}
+    return {atom for m in expr.terms for atom in m if isinstance(atom, BinaryAtom) and not atom.is_size}
 
 
 @_memoized

@@ -16,7 +16,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from fuser.ir.index import Binary, Expr, IntLike, Variable, as_expr, is_nonnegative, total
+from fuser.ir.index import BinaryAtom, Expr, IntLike, Variable, as_expr, is_nonnegative, total
 
 Condition = tuple[Expr, ...]  # it holds where each is at least zero
 
@@ -69,7 +69,7 @@ def _without_divisions(bound: Expr) -> Expr:
             bound = total(terms)
         for sign in (1, -1):
             atom = ((bound - bound.constant) * sign).atom
-            if isinstance(atom, Binary) and atom.kind == "//" and (divisor := atom.right.value):
+            if isinstance(atom, BinaryAtom) and atom.kind == "//" and (divisor := atom.right.value):
                 bound = atom.left * sign + bound.constant * divisor + (divisor - 1 if sign < 0 else 0)
                 break
         else:

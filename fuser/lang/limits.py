@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from fuser.errors import ScheduleError
-from fuser.ir.index import Binary, Expr
+from fuser.ir.index import BinaryAtom, Expr
 from fuser.ir.program import Sizes
 from fuser.schedule.schedule import Schedule
 
@@ -31,7 +31,7 @@ def check_indices(indices: Iterable[Expr]) -> None:
 
 @lru_cache(maxsize=4096)
 def _terms(expr: Expr) -> int:
-    nested = [atom for monomial in expr.terms for atom in monomial if isinstance(atom, Binary)]
+    nested = [atom for monomial in expr.terms for atom in monomial if isinstance(atom, BinaryAtom)]
     return len(expr.terms) + sum(_terms(atom.left) + _terms(atom.right) for atom in nested)
 
 

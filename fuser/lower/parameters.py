@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import torch
 
-from fuser.ir.index import Atom, Binary, Expr, Variable, is_nonnegative, size
+from fuser.ir.index import Atom, BinaryAtom, Expr, Variable, is_nonnegative, size
 from fuser.ir.mask import Mask
 from fuser.lower import kernel_ir as ir
 from fuser.lower.builder import Builder
@@ -32,7 +32,7 @@ class Division(Enum):
     FLOORED = auto()
 
 
-def division_for(atom: Binary, may_multiply: bool = True) -> Division:
+def division_for(atom: BinaryAtom, may_multiply: bool = True) -> Division:
     if not is_nonnegative(atom.left):
         return Division.FLOORED
     return Division.MULTIPLYING if may_multiply and atom.right.value is None else Division.UNSIGNED
@@ -55,7 +55,7 @@ def collect_parameters(b: Builder) -> None:
             seen.add(atom)
             if atom.is_size:
                 values[HostValue(atom.expr)] = atom.name if isinstance(atom, Variable) else b.unique("size")
-            elif isinstance(atom, Binary):
+            elif isinstance(atom, BinaryAtom):
                 visit(atom.left)
                 visit(atom.right)
                 multiplies = atom.kind in ("//", "%") and division_for(atom) is Division.MULTIPLYING

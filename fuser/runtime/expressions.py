@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from fuser.ir.index import Atom, Binary, Expr, IntLike, Variable
+from fuser.ir.index import Atom, BinaryAtom, Expr, IntLike, Variable
 
 
 def size_names(sizes: Sequence[Variable]) -> dict[Variable, str]:
@@ -15,7 +15,7 @@ def size_names(sizes: Sequence[Variable]) -> dict[Variable, str]:
 
 def as_python(value: IntLike, names: dict[Variable, str]) -> str:
     def show(atom: Atom) -> str:
-        if not isinstance(atom, Binary):
+        if not isinstance(atom, BinaryAtom):
             return names[atom]  # type: ignore[index]
         left, right = atom.left.format(show), atom.right.format(show)
         if atom.kind in ("min", "max"):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fuser.ir.fusion import ZERO_DIVISOR
-from fuser.ir.index import ONE, ZERO, Atom, Binary, Expr, Variable, product, total
+from fuser.ir.index import ONE, ZERO, Atom, BinaryAtom, Expr, Variable, product, total
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
 from fuser.lower.kernel_ir import Buffer, HostValue, LoweredKernel, Scalar, Statement
@@ -211,7 +211,7 @@ class _Printer:
             )
         # Remainders wrap only now and then. Data and wide strides never make a run.
         may_run = rest.axes & self.varying == {self.lane} and 1 in rest.terms.values()
-        wraps = any(isinstance(atom, Binary) for monomial in rest.terms for atom in monomial)
+        wraps = any(isinstance(atom, BinaryAtom) for monomial in rest.terms for atom in monomial)
         return VectorAccess(pointer, buffer.dtype, offsets, None, active, may_run and wraps)
 
     def _scalar(self, scalar: Scalar) -> Vector:
@@ -290,14 +290,14 @@ class _Printer:
         if atom.is_size:
             return self.known[self.host[HostValue(atom.expr)]]
         if atom not in self.known:
-            assert isinstance(atom, Binary), f"axis {atom} is used outside its loop"
+            assert isinstance(atom, BinaryAtom), f"axis {atom} is used outside its loop"
             dtype = torch.int64 if self.varying.isdisjoint(atom.variables) else self.kernel.index_dtype
             self.known[atom] = self._binary(
                 atom, cast(self._index(atom.left), dtype), cast(self._index(atom.right), dtype)
             )
         return self.known[atom]
 
-    def _binary(self, atom: Binary, left: Vector, right: Vector) -> Vector:
+    def _binary(self, atom: BinaryAtom, left: Vector, right: Vector) -> Vector:
         if atom.kind in ("min", "max"):
             return left.intrinsic(f"s{atom.kind}", right)
         division = division_for(atom, may_multiply=self.kernel.index_dtype == torch.int32)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from fuser.ir.index import ONE, Axis, Binary, Expr, as_expr, divides
+from fuser.ir.index import ONE, Axis, BinaryAtom, Expr, as_expr, divides
 from fuser.schedule.problem import Problem
 from fuser.schedule.schedule import Schedule
 
@@ -19,7 +19,7 @@ Digits = dict[Axis, tuple[Axis, ...]]
 
 
 def _periods(expr: Expr, along: Axis) -> Iterator[Expr]:
-    for atom in (atom for monomial in expr.terms for atom in monomial if isinstance(atom, Binary)):
+    for atom in (atom for monomial in expr.terms for atom in monomial if isinstance(atom, BinaryAtom)):
         if atom.kind in ("//", "%") and (along,) in atom.left.terms and divides(atom.right, along.extent):
             yield atom.right
         yield from _periods(atom.left, along)

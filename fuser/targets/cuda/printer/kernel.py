@@ -11,7 +11,7 @@ import torch
 
 from fuser.errors import ScheduleError
 from fuser.gpu import KIB, VECTOR_BYTES, Gpu
-from fuser.ir.index import ONE, Atom, Binary, Expr, Variable, product
+from fuser.ir.index import ONE, Atom, BinaryAtom, Expr, Variable, product
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
 from fuser.lower.kernel_ir import Buffer, HostValue, LoweredKernel, Scalar, Statement
@@ -224,7 +224,7 @@ class _Printer:
 
     def _wide_atom(self, atom: Atom) -> str:
         """Quotients, remainders and indices from data may be known to be 8 or 16 bits wide: see `opaque`."""
-        may_be_narrow = not atom.is_size and (isinstance(atom, Binary) or atom in self.from_data)
+        may_be_narrow = not atom.is_size and (isinstance(atom, BinaryAtom) or atom in self.from_data)
         return f"opaque({self._atom(atom)})" if may_be_narrow else self._atom(atom)
 
     def _atom(self, atom: Atom) -> str:
@@ -232,14 +232,14 @@ class _Printer:
         if atom.is_size:
             return self.host[HostValue(atom.expr)]
         if atom not in self.names:
-            assert isinstance(atom, Binary), f"axis {atom} is used outside its loop"
+            assert isinstance(atom, BinaryAtom), f"axis {atom} is used outside its loop"
             text = self._binary(atom)
             self.temporaries += 1
             self.names[atom] = f"at{self.temporaries}"
             self._line(f"const index_t {self.names[atom]} = {text};")
         return self.names[atom]
 
-    def _binary(self, atom: Binary) -> str:
+    def _binary(self, atom: BinaryAtom) -> str:
         left, right = self._index(atom.left), self._index(atom.right)
         if atom.kind in ("min", "max"):
             return f"{atom.kind}imum<index_t>({left}, {right})"
