@@ -157,3 +157,18 @@ def test_training_on_rows_that_a_mask_picks(loss):
 def test_a_complex_number_beside_a_real_tensor():
     seen = check(lambda x: (x == 1j, x != 1 + 0j, x + 1), torch.arange(3.0), fallback=True)
     assert {fallback.reason for fallback in seen.fallbacks} == {"kernels don't take complex numbers"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_clamp_treats_a_bound_beyond_an_integer_type_as_this_torch_does(dynamic):
+    def negative(x, n):
+        return x.clamp(-n, 2), x.clamp(min=-2), x.clamp(torch.tensor(-1), torch.tensor(9))
+
+    def generous(x, n):
+        return x.clamp(-n, n), x.clamp_max(n), F.hardtanh(x, -200, 200)
+
+    x = torch.arange(256).to(torch.uint8)
+    check(negative, x, 3, dynamic=dynamic)
+    if x.clamp(min=-1)[0] == 0:  # a torch that wraps this bound refuses the others
+        for dtype, n in (torch.uint8, 300), (torch.int8, 200), (torch.int32, 2**40):
+            check(generous, x.to(dtype), n, dynamic=dynamic)

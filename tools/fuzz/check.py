@@ -14,7 +14,7 @@ from tools.fuzz.program import Program
 from tools.fuzz.trace import Refused, Trace
 
 SLOW_SECONDS = 30  # of processor time for one call, with its compilation
-GRAVEST_FIRST = ("wrong", "uncompiled", "slow", "strides")
+GRAVEST_FIRST = ("wrong", "uncompiled", "slow", "untraced", "strides")
 
 
 def _call(function: Callable[..., Sequence[Tensor]], program: Program, call: int) -> Results:
@@ -45,7 +45,11 @@ def check(program: Program, strides: bool = False, backend: str = "fuser") -> Fa
         if (seconds := time.process_time() - start) > SLOW_SECONDS:
             failures.append(Failure("slow", f"call {call} took {seconds:.0f} s"))
         messages = [str(warning.message) for warning in caught]
-        failures += [Failure("uncompiled", text[:500]) for text in messages if "couldn't compile" in text]
+        failures += [
+            Failure("untraced" if "tracing it raised" in text else "uncompiled", text[:500])
+            for text in messages
+            if "couldn't compile" in text
+        ]
         failures += differences(trace, call, results, expected[call])
     counted = [failure for failure in failures if strides or failure.kind != "strides"]
     return min(counted, key=lambda failure: GRAVEST_FIRST.index(failure.kind), default=None)
@@ -53,7 +57,9 @@ def check(program: Program, strides: bool = False, backend: str = "fuser") -> Fa
 
 def is_torchs_own(program: Program, failure: Failure, strides: bool = False) -> bool:
     """Whether torch's tracing fails in the same way with no compiler behind it."""
-    if failure.kind not in ("wrong", "error", "strides"):
+    # Where tracing raises, fuser runs the graph in eager, and aot_eager passes the error on.
+    kind = "error" if failure.kind == "untraced" else failure.kind
+    if kind not in ("wrong", "error", "strides"):
         return False
     theirs = check(program, strides, backend="aot_eager")
-    return theirs is not None and theirs.kind == failure.kind
+    return theirs is not None and theirs.kind == kind

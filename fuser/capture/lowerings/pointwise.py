@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
 from fuser.capture.registry import F, Site, as_tensor, aten, lowers, prims, widen
 from fuser.capture.torch_compat import operators
+from fuser.capture.torch_compat.tracing import outside_tracing
 from fuser.ir import ops
 from fuser.ir.graph import Operand, Tensor, apply, bitcast, where
 
@@ -187,13 +189,29 @@ def power(site: Site, base: Operand, exponent: Operand) -> Operand:
     return where((y < 0) & apply("ne", apply("abs", x), 1), 0, result)
 
 
-@elementwise(aten.clamp, aten.clamp_min)
-def clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    x = x if low is None else apply("maximum", x, low)
-    return x if high is None else apply("minimum", x, high)
+@cache
+def _bounds_saturate() -> bool:
+    """Whether eager's clamp ignores a number that lies beyond an integer type. Older torches wrap it."""
+    return outside_tracing(lambda: not torch.zeros(1, dtype=torch.uint8, device="cpu").clamp(min=-1).item())
 
 
-elementwise(aten.clamp_max)(_same_name("minimum"))
+def _bound(site: Site, bound: Operand) -> Tensor:
+    is_narrow_integer = site.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)
+    if is_narrow_integer and not isinstance(bound, Tensor) and _bounds_saturate():
+        limits = torch.iinfo(site.dtype)
+        bound = apply("minimum", apply("maximum", as_tensor(bound, torch.int64), limits.min), limits.max)
+    return site.widen(bound)
+
+
+@lowers(aten.clamp, aten.clamp_min)
+def clamp(site: Site, x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    x = site.widen(x) if low is None else apply("maximum", site.widen(x), _bound(site, low))
+    return x if high is None else apply("minimum", x, _bound(site, high))
+
+
+@lowers(aten.clamp_max)
+def clamp_max(site: Site, x: Tensor, high: Operand) -> Tensor:
+    return clamp(site, x, None, high)
 
 
 @lowers(aten.nextafter)
