@@ -144,7 +144,7 @@ class Read(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Operation(Scalar):
-    """An operation of `ir.ops`, one of the `SHUFFLES`, `checked_index`, or an approximation."""
+    """An operation of `ir.ops`, one of the `SHUFFLES`, `checked_index` or `checked_divisor`."""
 
     op: str
     args: tuple[Scalar, ...]

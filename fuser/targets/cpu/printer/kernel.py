@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from fuser.ir.fusion import ZERO_DIVISOR
 from fuser.ir.index import ONE, ZERO, Atom, BinaryAtom, Expr, Variable, product, total
 from fuser.ir.mask import ALWAYS, Mask
 from fuser.lower import kernel_ir as ir
@@ -24,6 +23,7 @@ from fuser.targets.cpu.printer.scalars import cast, operation
 from fuser.targets.cpu.printer.values import UNROLLED, Code, Vector, element_of
 
 MAX_UNROLL = 16
+_FAILURES = {"checked_index": Status.BAD_INDEX, "checked_divisor": Status.ZERO_DIVISOR}
 
 
 def print_llvm(kernel: LoweredKernel, cpu: Cpu) -> tuple[str, str]:
@@ -226,8 +226,8 @@ class _Printer:
                 return self._read_local(scalar)
             case ir.Read():
                 return self._access(scalar.buffer, scalar.index, scalar.mask).load()
-            case ir.Operation(op="checked_index"):
-                return self._checked_index(*map(self._scalar, scalar.args))
+            case ir.Operation(op=op) if op in _FAILURES:
+                return self._checked(_FAILURES[op], *map(self._scalar, scalar.args))
             case ir.Operation():
                 return operation(scalar.op, [self._scalar(arg) for arg in scalar.args], scalar.dtype)
         raise AssertionError(f"can't print {scalar}")
@@ -241,16 +241,10 @@ class _Printer:
             value = zeros.load(self._local(buffer, index))
         return mask.select(value, zeros.constant(0)) if mask else value
 
-    def _checked_index(self, is_used: Vector, index: Vector, extent: Vector) -> Vector:
+    def _checked(self, failure: Status, is_used: Vector, index: Vector, extent: Vector) -> Vector:
         """A bad index ends the task before anything is accessed with it."""
         code, is_valid = self.code, index.binary("icmp ult", extent, torch.bool)
-
-        def fail() -> None:
-            is_index = (~(index.equals(ZERO_DIVISOR) & is_used)).all()
-            status = code.let(f"select i1 {is_index}, i32 {Status.BAD_INDEX}, i32 {Status.ZERO_DIVISOR}")
-            code.leave(f"ret i32 {status}")
-
-        code.branch((is_valid | ~is_used).all(), lambda: None, fail)
+        code.branch((is_valid | ~is_used).all(), lambda: None, lambda: code.leave(f"ret i32 {failure}"))
         return is_valid.select(index, 0)
 
     def _mask(self, mask: Mask) -> Vector | None:

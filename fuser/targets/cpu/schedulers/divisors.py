@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from fuser.ir.fusion import ZERO_DIVISOR, Apply, Check, Constant, Fusion, Index, Load, Value, ValueBuilder
+from fuser.ir.fusion import Apply, Constant, Fusion, Index, Load, Value, ValueBuilder
 from fuser.ir.index import axis
 from fuser.ir.mask import ALWAYS, NEVER, Mask, all_of
-from fuser.schedule.rewrites import Rule
+from fuser.schedule.rewrites import DivisorCheck, Rule
 
 
 def check_divisors(fusion: Fusion) -> Rule | None:
@@ -28,10 +28,9 @@ def check_divisors(fusion: Fusion) -> Rule | None:
         if mask == NEVER or (isinstance(divisor, Constant) and divisor.value):
             return None
         is_zero = b.apply("eq", divisor, b.constant(0, divisor.dtype), dtype=torch.bool)
-        index = b.apply("where", is_zero, b.constant(ZERO_DIVISOR, torch.int64), b.constant(0, torch.int64))
-        zero = b.apply(
-            "cast", b.add(Check(torch.int64, (index,), axis("divisor", 1), False, mask)), dtype=new.dtype
-        )
+        index = b.apply("cast", is_zero, dtype=torch.int64)  # 1 is out of range on an axis of length 1
+        check = b.add(DivisorCheck(torch.int64, (index,), axis("divisor", 1), False, mask))
+        zero = b.apply("cast", check, dtype=new.dtype)
         return b.apply(new.op, dividend, b.apply("add", divisor, zero))
 
     divides = any(
