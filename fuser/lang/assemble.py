@@ -107,11 +107,7 @@ class Assembly:
         if isinstance(tensor, Scan):
             along = indices[tensor.dim].atom
             others = mask.axes.union(*(index.axes for dim, index in enumerate(indices) if dim != tensor.dim))
-            is_whole = (
-                isinstance(along, Variable)
-                and along in self._all_axes
-                and along.extent == tensor.shape[tensor.dim]
-            )
+            is_whole = any(a is along and a.extent == tensor.shape[tensor.dim] for a in self._all_axes)
             if not isinstance(along, Variable) or not is_whole or along in others:
                 raise ScheduleError(
                     f"the scanned dimension {tensor.dim} of {tensor} must be read whole and in order"

@@ -99,11 +99,9 @@ class Builder:
         return self.make(ir.Test, torch.bool, mask)
 
     def read(self, buffer: Buffer, index: Expr = ZERO, mask: Mask = ALWAYS) -> Scalar:
-        return (
-            self.literal(0, buffer.dtype)
-            if mask == NEVER
-            else self.make(ir.Read, buffer.dtype, buffer, index, mask)
-        )
+        if mask == NEVER:
+            return self.literal(0, buffer.dtype)
+        return self.make(ir.Read, buffer.dtype, buffer, index, mask)
 
     def address(self, buffer: Buffer, index: Expr = ZERO, writes: bool = False) -> Scalar:
         return self.make(ir.Address, buffer.dtype, buffer, index, writes)
@@ -153,11 +151,8 @@ class Builder:
     def substituted(self, node: N, values: Mapping[Variable, Expr]) -> N:
         def rule(inner: KernelNode) -> KernelNode | None:
             indices = {name: part for name, part in inner.parts().items() if isinstance(part, Expr | Mask)}
-            return (
-                self.changed(inner, **{n: part.substitute(values) for n, part in indices.items()})
-                if indices
-                else None
-            )
+            changes = {name: index.substitute(values) for name, index in indices.items()}
+            return self.changed(inner, **changes) if changes else None
 
         return self.replace_nodes(node, rule)
 

@@ -42,10 +42,5 @@ def copy_in_bulk(b: Builder, indexer: Indexer, stage: Stage, target: Buffer) -> 
     source = Buffer(name, load.dtype, "tensor map", ONE, argument=load.argument, tensor_map=tiled)
     target.alignment, target.in_bulk = SWIZZLE_BYTES, True
     start = b.address(target, place.substitute(corner), writes=True)
-    b.intrinsic(
-        f"copy_box{len(order)}",
-        start,
-        b.address(source),
-        *(values[a].substitute(corner) for a in order),
-        cls=BulkCopy,
-    )
+    coordinates = (values[a].substitute(corner) for a in order)
+    b.intrinsic(f"copy_box{len(order)}", start, b.address(source), *coordinates, cls=BulkCopy)

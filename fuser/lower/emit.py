@@ -187,10 +187,8 @@ class Emitter:
         """Name the values of those axes: for the current element, or once for a whole vector."""
         bound = {}
         for lookup, check in self._checks(stage).items():
-            value, variable = (
-                self._operand(Use(check), stage),
-                axis(self.b.unique("found.index"), lookup.extent),
-            )
+            value = self._operand(Use(check), stage)
+            variable = axis(self.b.unique("found.index"), lookup.extent)
             self.b.add(ir.Bind, variable, self.b.substituted(value, {lane: ZERO}) if lane else value)
             bound[lookup] = variable.expr
         return bound

@@ -37,10 +37,8 @@ class Storage:
     def offset(self, indices: list[Expr]) -> Expr:
         skew = self.layout.skew
         if skew and len(indices) > 1:
-            indices = [
-                *indices[:-1],
-                (indices[-1] + indices[-2] // self.layout.period * skew) % self.layout.axes[-1].extent,
-            ]
+            *outer, row, col = indices
+            indices = [*outer, row, (col + row // self.layout.period * skew) % self.layout.axes[-1].extent]
         return flatten([*(slab.expr for slab in self.slabs), *indices], self.shape)
 
 

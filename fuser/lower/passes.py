@@ -42,11 +42,8 @@ def lower(
     kernels: list[LoweredKernel] = []
     for launch in launches:
         in_lockstep = warp or product(launch.dimensions[name].extent for name in THREADS).constant
-        b = Builder(
-            LoweredKernel(
-                f"{label}_finish" if kernels else label, launch.dimensions, index_dtype, in_lockstep
-            )
-        )
+        name = f"{label}_finish" if kernels else label
+        b = Builder(LoweredKernel(name, launch.dimensions, index_dtype, in_lockstep))
         with scope("emit"):
             b.kernel.body = b.collect(Emitter(b, indexer, launch, buffers).emit)
         for run in (*passes, verify):

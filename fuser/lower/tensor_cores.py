@@ -112,9 +112,6 @@ def _shared_tile(
             f"axis {side} and the depth must run along and across rows of 64 in {operand.stage}"
         )
     is_transposed = steps[0] == ONE
-    strip = (
-        offset(as_expr(SWIZZLE_ROW), ZERO) - start
-        if is_transposed and side.extent.high > SWIZZLE_ROW
-        else ONE * 8
-    )
+    has_strips = is_transposed and side.extent.high > SWIZZLE_ROW
+    strip = offset(as_expr(SWIZZLE_ROW), ZERO) - start if has_strips else ONE * 8
     return b.address(buffers[operand.stage][0], start), int(is_transposed), 2 * strip.constant

@@ -37,11 +37,8 @@ def two_pass_variance_rule(fusion: Fusion, along: Axis | None) -> Rule:
         assert isinstance(value, Part)
         x, over = welford.operands[0], welford.over
         length = product(a.extent for a in over)
-        whole = (
-            Index(torch.int64, (), length)
-            if length.value is None
-            else Constant(torch.int64, (), length.value)
-        )
+        known = length.value
+        whole = Index(torch.int64, (), length) if known is None else Constant(torch.int64, (), known)
         count = b.apply("cast", b.add(whole), dtype=x.dtype)
         mean = b.apply("div", b.reduce("sum", over, x)[0], count)
         deviation = b.apply("sub", x, mean)
@@ -104,11 +101,9 @@ def _widened(b: ValueBuilder, narrow: Value) -> Value:
     if not _is(narrow, "cast"):
         return b.apply("cast", narrow, dtype=torch.float32)
     wide = narrow.operands[0]
-    return (
-        wide
-        if _is_representable(wide, narrow.dtype)
-        else b.apply(f"round_to_{ops.dtype_name(narrow.dtype)}", wide)
-    )
+    if _is_representable(wide, narrow.dtype):
+        return wide
+    return b.apply(f"round_to_{ops.dtype_name(narrow.dtype)}", wide)
 
 
 def _has_exact_reciprocal(number: float) -> bool:

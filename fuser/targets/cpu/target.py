@@ -100,10 +100,8 @@ def _work(body: Sequence[ir.Statement], probe: Probe) -> int:
     for statement in body:
         if isinstance(statement, ir.Loop):
             count += probe(statement.axis.extent) * _work(statement.body, probe)
-        else:
-            count += (
-                _work(statement.body, probe)
-                if isinstance(statement, ir.If)
-                else isinstance(statement, ir.Assign)
-            )
+        elif isinstance(statement, ir.If):
+            count += _work(statement.body, probe)
+        elif isinstance(statement, ir.Assign):
+            count += 1
     return count

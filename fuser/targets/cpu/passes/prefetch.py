@@ -59,11 +59,8 @@ def _nests(body: Body, around: Nest) -> Iterator[tuple[Nest, list[ir.Read]]]:
 
 
 def _cost(loop: Loop) -> int:
-    return sum(
-        10 if n.op in (*ops.FLOAT_ONLY, "approximate_exp") else 1
-        for n in ir.walk(loop)
-        if isinstance(n, ir.Operation)
-    )
+    used = (node.op for node in ir.walk(loop) if isinstance(node, ir.Operation))
+    return sum(10 if op in (*ops.FLOAT_ONLY, "approximate_exp") else 1 for op in used)
 
 
 def _ahead(b: Builder, read: ir.Read, passes: list[Nest]) -> Expr | None:

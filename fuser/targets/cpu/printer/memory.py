@@ -47,10 +47,8 @@ class VectorAccess:
 
     def _as_run(self) -> tuple[str, VectorAccess]:
         """Whether the elements are adjacent, and the access that takes them if so."""
-        offsets, counting = (
-            self.offsets,
-            self.offsets.code.sequence(range(self.offsets.lanes), self.offsets.dtype),
-        )
+        offsets = self.offsets
+        counting = offsets.code.sequence(range(offsets.lanes), offsets.dtype)
         first = offsets.shuffle([0])
         run = replace(self, pointer=self._at(f"{first.element} {first.lane()}"), offsets=counting, stride=1)
         return ((offsets - counting).equals(first) | ~self._active).all(), run

@@ -42,10 +42,7 @@ class BothWays:
 
 def choose(problem: Problem, cpu: Cpu) -> BothWays:
     row, col = problem.traits.main
-    vectors, rows, cols = (
-        vectors_along(problem, cpu, col, whole=True),
-        problem.extent(row),
-        problem.extent(col),
-    )
+    vectors = vectors_along(problem, cpu, col, whole=True)
+    rows, cols = problem.extent(row), problem.extent(col)
     splits = splits_for(1, rows * cols, rows, cpu)
     return BothWays(vectors, max(divide_up(cols, vectors.lanes), 1), splits > 1, {SPLITS: splits})

@@ -65,11 +65,8 @@ def choose(problem: Problem, cpu: Cpu, row: Axis, col: Axis) -> Columns:
     width = MAX_WIDTH
     if needed_again:
         most = min(CACHED_ELEMENTS // max(rows, 1), problem.extent(col) // cpu.cores)
-        width = (
-            clamp(power_of_two_below(most), vectors.lanes, MAX_WIDTH)
-            if row.extent.value
-            else 2 * vectors.lanes
-        )
+        lanes = vectors.lanes
+        width = clamp(power_of_two_below(most), lanes, MAX_WIDTH) if row.extent.value else 2 * lanes
     across = max(min(problem.value(vectors.runs[0][1]), width), 1)
     tasks = divide_up(problem.extent(col), across)
     splits = 1 if needed_again else splits_for(tasks, rows * across, rows // ROWS_AT_ONCE, cpu)

@@ -36,10 +36,8 @@ def load_matrices(b: Builder, loop: ir.Loop) -> Body | None:
         element = read.index.substitute({thread: held * 4 + paired // 2, lane: matrix.expr * 2 + paired % 2})
         first: Expr = element - col.expr
         if col not in first.axes and divides(8, first):
-            read.buffer.alignment, write.buffer.alignment = (
-                max(read.buffer.alignment, VECTOR_BYTES),
-                VECTOR_BYTES,
-            )
+            read.buffer.alignment = max(read.buffer.alignment, VECTOR_BYTES)
+            write.buffer.alignment = VECTOR_BYTES
             source = first.substitute({row: thread.expr % 8, matrix: thread.expr // 8 % matrix.extent})
             args = (b.address(write.buffer, start, writes=True), b.address(read.buffer, source))
             return (

@@ -34,11 +34,8 @@ def pipeline(b: Builder) -> None:
             )
         return b.collect(circular.with_producer)
 
-    declared = [
-        node.buffer
-        for node in ir.walk(*b.kernel.body)
-        if isinstance(node, ir.Declare) and node.buffer.slots > 1
-    ]
+    buffers = (node.buffer for node in ir.walk(*b.kernel.body) if isinstance(node, ir.Declare))
+    declared = [buffer for buffer in buffers if buffer.slots > 1]
     if declared:
         b.kernel.body = b.rewrite(b.kernel.body, rule)
     for buffer in set(declared) - pipelined:  # its loop has a single iteration, or it is in none

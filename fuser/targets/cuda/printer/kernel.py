@@ -133,10 +133,8 @@ class _Printer:
             case ir.Declare():
                 self._declare(statement.buffer)
             case ir.Assign():
-                place, value = (
-                    self._element(statement.buffer, statement.index),
-                    unwrapped(self._scalar(statement.value)),
-                )
+                place = self._element(statement.buffer, statement.index)
+                value = unwrapped(self._scalar(statement.value))
                 text = f"atomic_add(&{place}, {value});" if statement.atomic_add else f"{place} = {value};"
                 self._line(text if statement.mask == ALWAYS else f"if ({self._mask(statement.mask)}) {text}")
             case ir.Copy():
@@ -204,11 +202,9 @@ class _Printer:
                 return f"({self._mask(scalar.mask)})"
             case ir.Read():
                 text = self._element(scalar.buffer, scalar.index)
-                return (
-                    text
-                    if scalar.mask == ALWAYS
-                    else f"({self._mask(scalar.mask)} ? {text} : {literal(0, scalar.dtype)})"
-                )
+                if scalar.mask == ALWAYS:
+                    return text
+                return f"({self._mask(scalar.mask)} ? {text} : {literal(0, scalar.dtype)})"
             case ir.Operation():
                 op = "fma" if scalar.op == "multiply_add" and self.fma else scalar.op
                 args = [self._scalar(arg) for arg in scalar.args]

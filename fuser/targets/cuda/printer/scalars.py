@@ -22,20 +22,9 @@ TYPES = {
     torch.float64: "double",
 } | {dtype: ops.dtype_name(dtype) for dtype in ops.NARROW_FLOATS}
 
-_INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "remainder": "%"},
-    **{
-        "and": "&",
-        "or": "|",
-        "xor": "^",
-        "eq": "==",
-        "ne": "!=",
-        "lt": "<",
-        "le": "<=",
-        "gt": ">",
-        "ge": ">=",
-    },
-}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "remainder": "%"}
+_INFIX |= {"and": "&", "or": "|", "xor": "^"}
+_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _MATH_NAMES = {"round": "rint", "abs": "fabs"}
 
 
@@ -43,11 +32,8 @@ def literal(value: Number, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return "true" if value else "false"
     if dtype in ops.NARROW_FLOATS:
-        return (
-            f"to_{TYPES[dtype]}({literal(value, torch.float32)})"
-            if repr(float(value)) != "0.0"
-            else f"{TYPES[dtype]}(0)"
-        )
+        is_zero = repr(float(value)) == "0.0"
+        return f"{TYPES[dtype]}(0)" if is_zero else f"to_{TYPES[dtype]}({literal(value, torch.float32)})"
     if dtype.is_floating_point:
         if math.isfinite(value):
             return repr(float(value)) if dtype == torch.float64 else _float32(value)
@@ -85,13 +71,8 @@ def _integer(op: str, args: Sequence[str], dtype: torch.dtype) -> str | None:
         return f"({own})(({unsigned}){args[0]} {_INFIX[op]} {args[1]})"
     if op in ("neg", "abs"):
         negated = f"({own})(0 - ({unsigned}){args[0]})"
-        return (
-            negated
-            if op == "neg"
-            else f"({args[0]} < 0 ? {negated} : {args[0]})"
-            if dtype.is_signed
-            else args[0]
-        )
+        absolute = f"({args[0]} < 0 ? {negated} : {args[0]})" if dtype.is_signed else args[0]
+        return negated if op == "neg" else absolute
     if op in ("quotient", "remainder"):
         # A masked load gives zero. If that were a divisor, the compiler could take the mask to hold.
         return f"({own})({args[0]} {_INFIX[op]} ({args[1]} != 0 ? {args[1]} : 1))"

@@ -13,10 +13,15 @@ from fuser.ir.index import Variable
 from fuser.schedule.grid import grid_reductions, write_partials
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import UNROLL, VECTOR
+from fuser.schedule.stage import UNROLL
 from fuser.schedule.tiling import SPLITS, Level, stages_along, tile
 from fuser.targets.cuda.schedulers.columns import Columns, state_bytes
-from fuser.targets.cuda.schedulers.steps import fewest_threads, finish, max_threads
+from fuser.targets.cuda.schedulers.steps import (
+    fewest_threads,
+    finish,
+    in_vectors,
+    max_threads,
+)
 
 MAX_COLS = 8192
 THREAD_ELEMENTS = 8
@@ -49,14 +54,7 @@ class BothWays:
             s, nest, row, ("chunk", None), *levels, ("row_thread", self.thread_rows, "thread.y")
         )
         wide = s.widen(nest, col, self.steps * self.threads * self.vector)
-        tile(
-            s,
-            nest,
-            wide,
-            ("step", UNROLL),
-            ("thread", self.threads, "thread.x"),
-            ("lane", self.vector, VECTOR),
-        )
+        tile(s, nest, wide, ("step", UNROLL), *in_vectors(self.threads, self.vector))
         s.transform_like(nest, stages_along(s, traits.main))
         for stage in grid_reductions(s):
             scratch, reader = write_partials(s, stage)
@@ -71,11 +69,8 @@ def choose(problem: Problem, gpu: Gpu) -> BothWays:
     traits, (row, col) = problem.traits, problem.traits.main
     vector, block = traits.vector_width(col, row), max_threads(gpu)
     vectors = divide_up(problem.extent(col), vector)
-    threads = clamp(
-        power_of_two_above(divide_up(vectors * vector, THREAD_ELEMENTS)),
-        fewest_threads(vectors, vector),
-        block,
-    )
+    wanted = power_of_two_above(divide_up(vectors * vector, THREAD_ELEMENTS))
+    threads = clamp(wanted, fewest_threads(vectors, vector), block)
     steps, rows = divide_up(vectors, threads), problem.extent(row)
     thread_rows = block // threads
     while (

@@ -9,10 +9,15 @@ from fuser.ir.fusion import Reduction
 from fuser.ir.index import Axis, Variable
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import UNROLL, VECTOR, Nest
+from fuser.schedule.stage import UNROLL, Nest
 from fuser.schedule.tiling import SPLITS, Level, rewrite_statistics, separate_passes, stages_along, tile
 from fuser.targets.cuda.schedulers.rows import BLOCKS_PER_SM
-from fuser.targets.cuda.schedulers.steps import finish, loads_in_flight, max_threads
+from fuser.targets.cuda.schedulers.steps import (
+    finish,
+    in_vectors,
+    loads_in_flight,
+    max_threads,
+)
 
 MAX_STATE_BYTES = 128  # of accumulators, in each thread
 KEPT_REGISTERS = 32
@@ -41,14 +46,7 @@ class Columns:
         levels: list[Level] = [("split", SPLITS.expr, "block.y")] if self.across_blocks else []
         levels += [("step", self.unroll, UNROLL), ("row_thread", self.thread_rows, "thread.y")]
         tile(s, nest, row, ("chunk", None), *levels)
-        tile(
-            s,
-            nest,
-            col,
-            ("block", "block.x"),
-            ("thread", self.threads, "thread.x"),
-            ("lane", self.vector, VECTOR),
-        )
+        tile(s, nest, col, ("block", "block.x"), *in_vectors(self.threads, self.vector))
         return nest
 
     def apply(self, traits: Traits) -> Schedule:

@@ -13,15 +13,18 @@ from fuser.ir.fusion import Load
 from fuser.ir.index import Expr
 from fuser.schedule.problem import Heuristic, Problem, Traits, divide_up, power_of_two_above
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import CLUSTER, UNROLL, VECTOR
+from fuser.schedule.stage import CLUSTER, UNROLL
 from fuser.schedule.tiling import rewrite_statistics, separate_passes, stages_along, tile
-from fuser.targets.cuda.schedulers.rows import MIN_BLOCK, Rows
+from fuser.targets.cuda.schedulers.rows import Rows
 from fuser.targets.cuda.schedulers.steps import (
+    MIN_BLOCK,
     fewest_threads,
     finish,
+    in_vectors,
     loads_in_flight,
     max_threads,
     row_vectors,
+    rows_to_blocks,
 )
 
 ROW_REGISTERS = 32  # for each thread; with the rest of its state, about 28 warps then fit an SM
@@ -42,15 +45,9 @@ class InRegisters:
         s.two_pass_variance()
         s.cheaper_arithmetic()
         nest = s.nest(row, col)
-        tile(
-            s, nest, row, ("block", "block.x"), ("row_thread", max(MIN_BLOCK // self.threads, 1), "thread.y")
-        )
+        rows_to_blocks(s, nest, row, self.threads)
         capacity = self.cluster * self.steps * self.threads * self.vector
-        levels = (
-            ("step", self.steps, UNROLL),
-            ("thread", self.threads, "thread.x"),
-            ("lane", self.vector, VECTOR),
-        )
+        levels = ("step", self.steps, UNROLL), *in_vectors(self.threads, self.vector)
         tile(s, nest, s.widen(nest, col, capacity, shift=self.shift), ("peer", CLUSTER), *levels)
         s.transform_like(nest, stages_along(s, traits.main))
         return finish(s, traits, nest)

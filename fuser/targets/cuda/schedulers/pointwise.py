@@ -9,9 +9,16 @@ from fuser.ir.digits import as_digit
 from fuser.ir.index import ONE, Expr, divides
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_below
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import UNROLL, VECTOR
+from fuser.schedule.stage import UNROLL
 from fuser.schedule.tiling import stages_along, tile
-from fuser.targets.cuda.schedulers.steps import MIN_PEELED_ROW, finish, loads_in_flight, peel, row_vectors
+from fuser.targets.cuda.schedulers.steps import (
+    MIN_PEELED_ROW,
+    finish,
+    in_vectors,
+    loads_in_flight,
+    peel,
+    row_vectors,
+)
 
 THREADS = 128
 RELAYOUT_BYTES = 128
@@ -29,7 +36,7 @@ class Pointwise:
         s, (flat,) = Schedule(traits.fusion), traits.main
         s.cheaper_arithmetic()
         nest = s.nest(flat)
-        levels = ("step", self.unroll, UNROLL), ("thread", THREADS, "thread.x"), ("lane", self.vector, VECTOR)
+        levels = ("step", self.unroll, UNROLL), *in_vectors(THREADS, self.vector)
         tile(s, nest, flat, ("block", "block.x"), *levels)
         s.transform_like(nest, stages_along(s, [flat]))
         return finish(s, traits, nest)
@@ -50,7 +57,7 @@ class ByRows:
         row, col = s.cut(traits.main[0], self.width, names=("row", "col"))
         s.cheaper_arithmetic()
         nest = s.nest(row, col)
-        levels = ("step", self.unroll, UNROLL), ("thread", THREADS, "thread.x"), ("lane", self.vector, VECTOR)
+        levels = ("step", self.unroll, UNROLL), *in_vectors(THREADS, self.vector)
         tile(s, nest, peel(s, nest, col, self.shift), ("part", "block.x"), *levels)
         s.parallelize(nest, row, "block.y")
         s.transform_like(nest, stages_along(s, [row, col]))

@@ -8,18 +8,20 @@ from fuser.gpu import Gpu
 from fuser.ir.index import Expr, Variable
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import UNROLL, VECTOR, Nest
+from fuser.schedule.stage import UNROLL, Nest
 from fuser.schedule.tiling import SPLITS, Level, stages_along, tile
 from fuser.targets.cuda.schedulers.steps import (
+    MIN_BLOCK,
     fewest_threads,
     finish,
+    in_vectors,
     loads_in_flight,
     max_threads,
     peel,
     row_vectors,
+    rows_to_blocks,
 )
 
-MIN_BLOCK = 128
 BLOCKS_PER_SM = 4
 
 
@@ -39,15 +41,9 @@ class Rows:
     def nest(self, s: Schedule, traits: Traits) -> Nest:
         row, col = traits.main
         nest = s.nest(row, col)
-        tile(
-            s, nest, row, ("block", "block.x"), ("row_thread", max(MIN_BLOCK // self.threads, 1), "thread.y")
-        )
+        rows_to_blocks(s, nest, row, self.threads)
         levels: list[Level] = [("split", SPLITS.expr, "block.y")] if self.across_blocks else []
-        levels += [
-            ("step", self.unroll, UNROLL),
-            ("thread", self.threads, "thread.x"),
-            ("lane", self.vector, VECTOR),
-        ]
+        levels += [("step", self.unroll, UNROLL), *in_vectors(self.threads, self.vector)]
         tile(s, nest, peel(s, nest, col, self.shift), ("chunk", None), *levels)
         s.transform_like(nest, stages_along(s, traits.main))
         return nest

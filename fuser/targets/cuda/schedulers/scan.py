@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from fuser.schedule.problem import Problem, Traits, clamp, divide_up, power_of_two_above
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import UNROLL, VECTOR
+from fuser.schedule.stage import UNROLL
 from fuser.schedule.tiling import stages_along, tile
-from fuser.targets.cuda.schedulers.rows import MIN_BLOCK
-from fuser.targets.cuda.schedulers.steps import finish
+from fuser.targets.cuda.schedulers.steps import MIN_BLOCK, finish, in_vectors, rows_to_blocks
 
 COLUMN_LOADS = 8
 
@@ -24,21 +23,8 @@ class Scan:
         s, (row, col) = Schedule(traits.fusion), traits.main
         if col in traits.scanned:
             nest = s.nest(row, col)
-            tile(
-                s,
-                nest,
-                row,
-                ("block", "block.x"),
-                ("row_thread", max(MIN_BLOCK // self.threads, 1), "thread.y"),
-            )
-            tile(
-                s,
-                nest,
-                col,
-                ("chunk", None),
-                ("thread", self.threads, "thread.x"),
-                ("lane", self.vector, VECTOR),
-            )
+            rows_to_blocks(s, nest, row, self.threads)
+            tile(s, nest, col, ("chunk", None), *in_vectors(self.threads, self.vector))
         else:
             nest = s.nest(col, row)
             tile(s, nest, col, ("block", "block.x"), ("thread", self.threads, "thread.x"))

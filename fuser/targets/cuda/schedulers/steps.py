@@ -11,11 +11,12 @@ from fuser.schedule.grid import finish_in_last_block, grid_reductions
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above, power_of_two_below
 from fuser.schedule.schedule import Schedule
 from fuser.schedule.stage import THREADS, UNROLL, VECTOR, Nest, Stage
-from fuser.schedule.tiling import stages_along, tile
+from fuser.schedule.tiling import Level, stages_along, tile
 
 BYTES_IN_FLIGHT = 64  # for each thread; at half occupancy that makes 64 KiB an SM
 MIN_PEELED_ROW = 2048
 MIN_RUN = 4
+MIN_BLOCK = 128
 
 
 def max_threads(gpu: Gpu) -> int:
@@ -44,12 +45,20 @@ def row_vectors(problem: Problem) -> tuple[int, Expr]:
     return width, ZERO
 
 
+def in_vectors(threads: int, vector: int) -> tuple[Level, Level]:
+    """The innermost levels of a coalesced access: adjacent threads take adjacent vectors."""
+    return ("thread", threads, "thread.x"), ("lane", vector, VECTOR)
+
+
+def rows_to_blocks(s: Schedule, nest: Nest, row: Axis, threads: int) -> None:
+    """A block for each row, or for several if a row takes few threads."""
+    tile(s, nest, row, ("block", "block.x"), ("row_thread", max(MIN_BLOCK // threads, 1), "thread.y"))
+
+
 def peel(s: Schedule, nest: Nest, col: Axis, shift: Expr) -> Axis:
-    return (
-        col
-        if shift == ZERO
-        else s.widen(nest, col, col.extent + int(shift.high), shift=shift, name="aligned")
-    )
+    if shift == ZERO:
+        return col
+    return s.widen(nest, col, col.extent + int(shift.high), shift=shift, name="aligned")
 
 
 def finish(s: Schedule, traits: Traits, nest: Nest, hoisted: Sequence[Stage] = ()) -> Schedule:
@@ -57,14 +66,8 @@ def finish(s: Schedule, traits: Traits, nest: Nest, hoisted: Sequence[Stage] = (
     threads = [(f"side_{d[-1]}", nest.parallel[d].extent, d) for d in reversed(THREADS) if d in nest.parallel]
     for side in traits.sides:
         own = s.nest(side)
-        tile(
-            s,
-            own,
-            side,
-            (f"{side}_block", "block.x"),
-            *threads,
-            (f"{side}_lane", traits.vector_width(side), VECTOR),
-        )
+        lane = (f"{side}_lane", traits.vector_width(side), VECTOR)
+        tile(s, own, side, (f"{side}_block", "block.x"), *threads, lane)
         s.transform_like(own, stages_along(s, [side]))
     for stage in s.stages:
         _batch_runs(s, stage)
@@ -78,11 +81,7 @@ def finish(s: Schedule, traits: Traits, nest: Nest, hoisted: Sequence[Stage] = (
 
 def _batch_runs(s: Schedule, stage: Stage) -> None:
     if stage.can_batch:
-        run = [
-            loop
-            for loop in stage.serial
-            if s.flow.reduces(stage, loop) and stage.bindings.get(loop) == UNROLL
-        ]
+        run = [x for x in stage.serial if s.flow.reduces(stage, x) and stage.bindings.get(x) == UNROLL]
         if product(loop.extent for loop in run).constant >= MIN_RUN:
             s.reorder(stage, *(loop for loop in stage.serial if loop not in run), *run)
             s.batch(stage, *run)

@@ -12,9 +12,9 @@ from fuser.ir.index import Axis, axis, divides
 from fuser.ir.vectors import run_length
 from fuser.schedule.problem import Problem, Traits, power_of_two_above
 from fuser.schedule.schedule import Schedule
-from fuser.schedule.stage import UNROLL, VECTOR, Nest
+from fuser.schedule.stage import UNROLL, Nest
 from fuser.schedule.tiling import contiguous_digit, stages_along, tile
-from fuser.targets.cuda.schedulers.steps import finish
+from fuser.targets.cuda.schedulers.steps import finish, in_vectors
 
 THREADS = 128
 SECTOR_BYTES = 32
@@ -55,9 +55,7 @@ class Transpose:
         high_tile, across = s.split(nest, high, self.across, names=("high_tile", "across"))
         s.parallelize(nest, s.merge(nest, s.merge(nest, batch, high_tile), low_tile, name="tile"), "block.x")
         within = s.merge(nest, along, across) if crossed else s.merge(nest, across, along)
-        tile(
-            s, nest, within, ("step", UNROLL), ("thread", THREADS, "thread.x"), ("lane", self.vector, VECTOR)
-        )
+        tile(s, nest, within, ("step", UNROLL), *in_vectors(THREADS, self.vector))
         return nest, along, across
 
 
@@ -66,11 +64,8 @@ def _vector(traits: Traits, digit: Digit, odd: list[Load | Store]) -> int:
     accesses = traits.full_accesses(digit.axis)
     width = VECTOR_BYTES // max(access.dtype.itemsize for access in accesses)
     while width > 1:
-        lane, run, low = (
-            axis("probe.lane", width),
-            axis("probe.run", digit.axis.extent),
-            axis("probe.low", digit.unit),
-        )
+        lane, run = axis("probe.lane", width), axis("probe.run", digit.axis.extent)
+        low = axis("probe.low", digit.unit)
         crossing = {digit.axis: (run.expr * width + lane.expr) * digit.unit + low.expr}
         widths = [
             run_length(

@@ -327,11 +327,8 @@ def choose(problem: Problem, gpu: Gpu) -> Warps:
     long, short = (n, m) if swapped else (m, n)
     rows, cols = clamp(power_of_two_above(long), 16, 128), clamp(power_of_two_above(short), 8, 128)
     if packed is None:
-        least_depth, depth, warps = (
-            K_BYTES // size,
-            BANK_BYTES // size,
-            (min(rows // 16, 2), min(cols // 8, 4)),
-        )
+        least_depth, depth = K_BYTES // size, BANK_BYTES // size
+        warps = min(rows // 16, 2), min(cols // 8, 4)
     elif packed == swapped:  # every warp decodes weights of its own
         least_depth, depth, cols, warps = 4 * RUN, 128, min(cols, 64), (min(rows // 16, 4), 1)
     else:
