@@ -58,9 +58,8 @@ def _nests(body: Body, around: Nest) -> Iterator[tuple[Nest, list[ir.Read]]]:
     yield around, reads
 
 
-def _cost(loop: Loop) -> int:
-    used = (node.op for node in ir.walk(loop) if isinstance(node, ir.Operation))
-    return sum(10 if op in (*ops.FLOAT_ONLY, "approximate_exp") else 1 for op in used)
+def _cost(loop: Loop) -> float:
+    return sum(ops.cost(node.op) for node in ir.walk(loop) if isinstance(node, ir.Operation))
 
 
 def _ahead(b: Builder, read: ir.Read, passes: list[Nest]) -> Expr | None:

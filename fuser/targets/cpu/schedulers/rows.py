@@ -25,7 +25,6 @@ from fuser.targets.cpu.schedulers.vectors import (
 MAX_CACHED_ROW = 1 << 17
 MAX_KEPT_ROW = 1 << 15  # beyond this, scratch pushes the row itself out of the core's cache
 WORTH_KEEPING = 5  # in operations
-COSTLY_OPS = (*ops.FLOAT_ONLY, "philox", "approximate_exp", "approximate_one_plus_erf")
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Rows:
 
 def _cost(value: Value) -> int:
     if isinstance(value, Apply):
-        return WORTH_KEEPING if value.op in COSTLY_OPS else 1
+        return WORTH_KEEPING if ops.cost(value.op) >= ops.COSTLY else 1
     return 2 if isinstance(value, Load) else 0
 
 
