@@ -14,6 +14,7 @@ from fuser.capture.decompositions import decompositions
 from fuser.capture.interpolation import correct_scale_factors
 from fuser.capture.partition import partition
 from fuser.capture.randomness import draw_seeds
+from fuser.capture.symbols import guard_trivial_extents
 from fuser.capture.torch_compat import autograd
 from fuser.capture.torch_compat.tracing import RESTARTS
 from fuser.capture.translate import DETERMINISTIC
@@ -87,6 +88,7 @@ def trace_phases(
         return compile_phase(graph, "forward")
 
     def compile_inference(graph: fx.GraphModule, inputs: Any) -> Boxed:
+        guard_trivial_extents(graph)
         compiled = compile_forward(graph, inputs)
         if not training and not autograd.needs_wrappers(module, held, graph):
             self_sufficient.append(compiled)
@@ -94,6 +96,7 @@ def trace_phases(
 
     def split(joint: fx.GraphModule, inputs: Any, **details: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         draw_seeds(joint)
+        guard_trivial_extents(joint)
         forward, backward = partition(joint, inputs, **details)
         backward.meta[DETERMINISTIC] = deterministic
         on_backward(backward)

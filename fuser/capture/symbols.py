@@ -9,8 +9,10 @@ from typing import Any
 
 import sympy
 import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from fuser.capture.torch_compat.tracing import expression_of, hint, least_value
+from fuser.capture.torch_compat.tracing import expression_of, hint, least_value, leaves
 from fuser.ir.index import Expr, Variable, as_expr, maximum, minimum, product, size, total
 from fuser.ir.layout import Indices
 from fuser.ir.program import DerivedSize, Sizes, SizeSource
@@ -19,6 +21,18 @@ _DIVISIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), Expr.__floordiv__),
     **dict.fromkeys(("Mod", "PythonMod"), Expr.__mod__),
 }
+
+
+def guard_trivial_extents(graph: fx.GraphModule) -> None:
+    """Guard each computed extent, such as a slice's, that was traced as 0 or 1. Torch does so for inputs.
+
+    Lowerings tell an empty tensor, and a dimension that broadcasts, by its constant extent. Call this before
+    Dynamo collects its guards, so not on a backward graph.
+    """
+    for example in leaves([node.meta.get("val") for node in graph.graph.nodes]):
+        for extent in example.shape if isinstance(example, torch.Tensor) else ():
+            if isinstance(extent, torch.SymInt) and hint(extent) in (0, 1):
+                guard_or_false(extent == hint(extent))
 
 
 class Symbols:
@@ -53,6 +67,8 @@ class Symbols:
             return as_expr(value)
         if (expr := expression_of(value)) is None:
             return None
+        if hint(value) in (0, 1) and statically_known_true(value == hint(value)):
+            return as_expr(hint(value))
         if expr not in self._converted:
             self._converted[expr] = self._translate(expr) or self._opaque(expr, value)
         return self._converted[expr]

@@ -172,3 +172,30 @@ def test_clamp_treats_a_bound_beyond_an_integer_type_as_this_torch_does(dynamic)
     if x.clamp(min=-1)[0] == 0:  # a torch that wraps this bound refuses the others
         for dtype, n in (torch.uint8, 300), (torch.int8, 200), (torch.int32, 2**40):
             check(generous, x.to(dtype), n, dynamic=dynamic)
+
+
+def diagonal_updated(x, y):
+    z = F.silu(x * y[0])
+    diagonal = z.diagonal(2, 2, 1)
+    diagonal.sub_(diagonal.sum(-1, True))
+    return z
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("fn", "widths"),
+    [(lambda x, y: x.chunk(2, 1)[1] * y, (2, 3, 10)), (diagonal_updated, (2, 5, 3))],
+    ids=["one", "zero"],
+)
+def test_a_symbolic_extent_that_comes_out_as_zero_or_one(fn, widths, training):
+    compiled = torch.compile(fn, backend="fuser", dynamic=True)
+    for width in widths:
+        args = [
+            torch.randn(shape, device=DEVICE, requires_grad=training) for shape in [(2, width, 7), (5, 7)]
+        ]
+        with fuser.profile() as profile:
+            got, want = compiled(*args), fn(*args)
+            if training:
+                got, want = ((y, torch.autograd.grad(y.square().sum(), args)) for y in (got, want))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+        assert profile.launches
