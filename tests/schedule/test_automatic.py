@@ -164,3 +164,11 @@ def test_a_long_chain_of_arithmetic_is_not_unrolled():
 def test_a_scan_of_symbolic_length_takes_broadcast_operands(dim):
     x, w, v = torch.randn(24, 40), torch.randn(24, 1), torch.randn(40)
     check(lambda x, w, v: (x * w + v).cumsum(dim) * w, x, w, v, dynamic=True, launches=1)
+
+
+@pytest.mark.parametrize("reduce", [torch.mean, torch.var, torch.logsumexp])
+def test_odd_rows_beside_a_reduction_that_is_the_same_for_all(reduce):
+    def fn(expanded, x):
+        return reduce(expanded, 1), torch.maximum(x, expanded)
+
+    check(fn, torch.randn(2051).expand(3, -1), torch.randn(3, 2051), launches=1, arch="sm_75")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.gpu import VECTOR_BYTES, WARP, Gpu
-from fuser.ir.fusion import Load
+from fuser.ir.fusion import Load, Reduction
 from fuser.ir.index import ZERO, Axis, Expr, product
 from fuser.schedule.grid import finish_in_last_block, grid_reductions
 from fuser.schedule.problem import Problem, Traits, clamp, power_of_two_above, power_of_two_below
@@ -40,7 +40,9 @@ def row_vectors(problem: Problem) -> tuple[int, Expr]:
     if width == 1 and accesses and problem.extent(col) >= MIN_PEELED_ROW:
         widest = VECTOR_BYTES // max(access.dtype.itemsize for access in accesses)
         start = accesses[0].index - col.expr
-        if start.axes <= {row} and traits.vector_width(col, row, shift=start % widest) == widest:
+        # A reduction that is the same for all rows, as of an expanded tensor, can't be shifted by the row.
+        by_row = all(start.axes <= v.axes for v in traits.fusion.values if isinstance(v, Reduction))
+        if start.axes <= {row} and by_row and traits.vector_width(col, row, shift=start % widest) == widest:
             return widest, start % widest
     return width, ZERO
 
