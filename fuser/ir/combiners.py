@@ -143,22 +143,18 @@ def _first_extreme(beats: str, b: Arithmetic, left: State, right: State) -> Stat
     return [b.call("where", wins, new, old) for old, new in zip(left, right)]
 
 
+def _extreme_and_position(beats: str, of_nothing: Callable[[torch.dtype], Number]) -> Combiner:
+    combine = partial(_first_extreme, beats)
+    return Combiner(lambda d: [of_nothing(d[0]), _extreme(d[1], largest=True)], combine, takes_position=True)
+
+
 COMBINERS = {
     "sum": Combiner(lambda dtypes: [0], _by("add"), step=_add_term),
     "prod": Combiner(lambda dtypes: [1], _by("mul")),
     "min": Combiner(lambda dtypes: [_extreme(dtypes[0], largest=True)], _by("minimum")),
     "max": Combiner(lambda dtypes: [_extreme(dtypes[0], largest=False)], _by("maximum")),
-    # The extreme, and its position.
-    "argmin": Combiner(
-        lambda dtypes: [_extreme(dtypes[0], largest=True), _extreme(dtypes[1], largest=True)],
-        partial(_first_extreme, "lt"),
-        takes_position=True,
-    ),
-    "argmax": Combiner(
-        lambda dtypes: [_extreme(dtypes[0], largest=False), _extreme(dtypes[1], largest=True)],
-        partial(_first_extreme, "gt"),
-        takes_position=True,
-    ),
+    "argmin": _extreme_and_position("lt", of_nothing=partial(_extreme, largest=True)),
+    "argmax": _extreme_and_position("gt", of_nothing=partial(_extreme, largest=False)),
     # The mean, the sum of squared deviations from it, and the count.
     "welford": Combiner(
         lambda dtypes: [0, 0, 0],

@@ -112,10 +112,6 @@ class Apply(Value):
     op: str
 
 
-# A Check of this index reports a division by zero. No tensor is likely to hold it.
-ZERO_DIVISOR = -0x5A5A_0000_D1F1_DE00
-
-
 @dataclass(frozen=True, eq=False)
 class Check(Value):
     """The first operand as a value of `axis`. Where the mask holds, one out of range is a device assert."""
@@ -123,6 +119,7 @@ class Check(Value):
     axis: Axis
     wraps: bool
     mask: Mask
+    guards_division: bool = False  # it fails as a division by zero, not as a bad index
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,6 @@ from fuser.lower.kernel_ir import Buffer, Scalar
 from fuser.lower.loop_tree import Tree
 from fuser.lower.phases import Phase
 from fuser.lower.tensor_cores import multiply
-from fuser.schedule.rewrites import DivisorCheck
 from fuser.schedule.stage import BLOCKS, CLUSTER, THREADS, UNROLL, VECTOR, Stage, Use
 
 MAX_LOCAL_BYTES = 1 << 16
@@ -260,5 +259,5 @@ class Emitter:
         extent = b.index(check.axis.extent, torch.int64)
         if check.wraps:
             wide = b.call("where", b.call("lt", wide, 0), b.call("add", wide, extent), wide)
-        op = "checked_divisor" if isinstance(check, DivisorCheck) else "checked_index"
+        op = "checked_divisor" if check.guards_division else "checked_index"
         return b.call(op, b.test(mask), wide, extent)

@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
 from fuser.ir import ops
-from fuser.ir.fusion import Apply, Check, Constant, Fusion, Index, Part, Reduction, Value, ValueBuilder
+from fuser.ir.fusion import Apply, Constant, Fusion, Index, Part, Reduction, Value, ValueBuilder
 from fuser.ir.index import Axis, product
 
 # Sees a value as it was and on its rewritten operands, and gives what replaces it, if anything does.
 Rule = Callable[[ValueBuilder, Value, Value], Value | None]
-
-
-@dataclass(frozen=True, eq=False)
-class DivisorCheck(Check):
-    """A check whose failure is reported as a division by zero, not as a bad index."""
 
 
 def _is(value: Value, *names: str) -> bool:

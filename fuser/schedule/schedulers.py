@@ -35,12 +35,7 @@ class Scheduler(Generic[Device]):
 
     form: Form
     choose: Callable[[Problem, Device], Heuristic | None]
-    objection: Callable[[Signature, Device], str | None] | None = None
-
-    def refusal(self, signature: Signature, device: Device) -> str | None:
-        return self.form.objection(signature) or (
-            self.objection(signature, device) if self.objection else None
-        )
+    objection: Callable[[Signature, Device], str | None] = lambda signature, device: None
 
 
 class Schedulers(Generic[Device]):
@@ -51,7 +46,8 @@ class Schedulers(Generic[Device]):
 
     def refusal(self, signature: Signature, device: Device) -> str | None:
         """None if any accepts the kernel."""
-        reasons = [s.refusal(signature, device) for s in self.schedulers if s.form.matches(signature)]
+        fitting = [s for s in self.schedulers if s.form.matches(signature)]
+        reasons = [s.form.objection(signature) or s.objection(signature, device) for s in fitting]
         if not reasons:
             return "they reduce over different axes"
         return None if None in reasons else reasons[-1]

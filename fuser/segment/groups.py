@@ -137,9 +137,9 @@ class Merger:
         host, guest = sorted((a, b), key=lambda g: (-len(g.axes), -len(g.members)))
         reason = None
         # Pointwise work has no loop worth adding: along a new axis it would only repeat the host's work.
-        for may_add_axes in (False,) if guest.is_pointwise else (False, True):
+        for add_axes in (False,) if guest.is_pointwise else (False, True):
             latest = None
-            for values in self._alignments(host, guest, may_add_axes):
+            for values in self._alignments(host, guest, add_axes):
                 merged = _combine(host, guest, values, self.position)
                 if merged is None:
                     latest = "they reduce over different axes"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from fuser.ir.fusion import Apply, Constant, Fusion, Index, Load, Value, ValueBuilder
+from fuser.ir.fusion import Apply, Check, Constant, Fusion, Index, Load, Value, ValueBuilder
 from fuser.ir.index import axis
 from fuser.ir.mask import ALWAYS, NEVER, Mask, all_of
-from fuser.schedule.rewrites import DivisorCheck, Rule
+from fuser.schedule.rewrites import Rule
 
 
 def check_divisors(fusion: Fusion) -> Rule | None:
@@ -29,7 +29,7 @@ def check_divisors(fusion: Fusion) -> Rule | None:
             return None
         is_zero = b.apply("eq", divisor, b.constant(0, divisor.dtype), dtype=torch.bool)
         index = b.apply("cast", is_zero, dtype=torch.int64)  # 1 is out of range on an axis of length 1
-        check = b.add(DivisorCheck(torch.int64, (index,), axis("divisor", 1), False, mask))
+        check = b.add(Check(torch.int64, (index,), axis("divisor", 1), False, mask, guards_division=True))
         zero = b.apply("cast", check, dtype=new.dtype)
         return b.apply(new.op, dividend, b.apply("add", divisor, zero))
 
