@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tools.fuzz.program import Program
-from tools.fuzz.trace import Trace, evaluate, overlaps_itself, same_values, share_storage
+from tools.fuzz.trace import Refused, Trace, evaluate, overlaps_itself, same_values, share_storage
 
 NOISY_RUNS = 4
 GRADIENT = "grad of "
@@ -73,7 +73,10 @@ def _in_float64(trace: Trace, call: int, noise_seed: int = 0) -> Results:
         for value in (y, *(scope[name] for name in floats)):
             if noise_seed and value.requires_grad:
                 value.register_hook(disturbed)
-    return results_of(program, [*inputs.values()], [scope[name] for name in program.outputs])
+    try:
+        return results_of(program, [*inputs.values()], [scope[name] for name in program.outputs])
+    except RuntimeError as error:  # a cast makes no copy here, so an update may spoil a saved value
+        raise Refused from error
 
 
 def _beyond_rounding(got: Tensor, eager: Tensor, true: Tensor, noisy: Sequence[Tensor]) -> Tensor:
