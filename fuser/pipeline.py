@@ -14,6 +14,7 @@ The last step is `cache.variants.compile_variants`, which takes all of a graph's
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -87,7 +88,7 @@ def schedule_variant(
 @keeping_subnormals()
 def lower_variant(schedule: Schedule, scheduler: str, index_dtype: torch.dtype, target: Target) -> Variant:
     """Hand-written schedules join the road here."""
-    label = scheduler.replace(" ", "_").replace("-", "_")
+    label = re.sub(r"\W", "_", scheduler, flags=re.ASCII)
     with scope("lower", kernel=label):
         kernels = target.lower(schedule, label, index_dtype)
     dump(target.options, "kernel_ir", label, lambda: "\n".join(map(listing, kernels)))

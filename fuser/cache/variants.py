@@ -18,6 +18,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.fusion import Fusion
 from fuser.ir.index import Expr, IntLike, Variable
 from fuser.ir.launch import Binary, Launch, LaunchSpec, Source
+from fuser.ir.mask import Mask
 from fuser.ir.probe import Condition, Probe
 from fuser.ir.program import Sizes
 from fuser.ir.subnormals import keeping_subnormals
@@ -148,7 +149,10 @@ class Variants:
         probe = probe.copy()
         for variable, number in launch_sizes(heuristic).items():
             probe.define(variable, number)
-        return replace(Choice.of(self._variants[key], self.fusion.sizes, probe), heuristic=heuristic)
+        choice = replace(Choice.of(self._variants[key], self.fusion.sizes, probe), heuristic=heuristic)
+        if choice.condition:
+            dump(self.target.options, "schedule", f"{heuristic.name} serves", Mask(choice.condition).format)
+        return choice
 
     def _specialized(self, factors: Factors, alignments: Alignments) -> Traits:
         if (factors, alignments) not in self._traits:

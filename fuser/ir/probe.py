@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from fuser.ir.index import BinaryAtom, Expr, IntLike, Variable, as_expr, is_nonnegative, total
 
@@ -83,7 +83,7 @@ def expression_of(number: int) -> IntLike:
 def _arithmetic(operation: Callable[[Any, Any], Any], is_reflected: bool = False) -> Callable[..., Any]:
     def method(self: Observed, other: Any) -> Any:
         if not isinstance(other, int | Observed):
-            return NotImplemented
+            raise TypeError(f"a size takes only integers in arithmetic and comparisons, not {other!r}")
         value = other.value if isinstance(other, Observed) else other
         pairs = (self.expr, as_expr(expression_of(cast(int, other)))), (self.value, value)
         expr, result = (operation(b, a) if is_reflected else operation(a, b) for a, b in pairs)
@@ -111,6 +111,20 @@ class Observed:
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv), _arithmetic(operator.floordiv, True)
     __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, True)
+
+    def __truediv__(self, other: Any) -> NoReturn:
+        raise TypeError("a size takes only integer arithmetic: use // or divide_up")
+
+    __rtruediv__ = __truediv__
+
+    def __rshift__(self, bits: int) -> Any:
+        return self // (1 << bits)
+
+    def __hash__(self) -> NoReturn:
+        raise TypeError(
+            "a scheduler's parameters hold a size, perhaps from min() or max(). Make it a plain value, as "
+            "power_of_two_above does, or give it at launch, in the field `sizes`"
+        )
 
     def __neg__(self) -> Any:
         return self * -1

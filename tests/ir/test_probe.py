@@ -51,3 +51,12 @@ def test_notes_on_one_size_become_an_interval():
     count = probe(rows.expr)
     assert 3 * (count // 4) > 6 and (count + 127) // 128 < 9 and count.bit_length() == 9 and count != 0
     assert set(probe.condition) == {rows.expr - 256, 511 - rows.expr}
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [(lambda n: n / 4, "divide_up"), (lambda n: n < 1e3, "only integers"), (hash, "plain value")],
+)
+def test_a_schedulers_mistake_names_its_remedy(mistake, advice):
+    with pytest.raises(TypeError, match=advice):
+        mistake(Probe({SIZES[0]: 300})(SIZES[0].expr))
