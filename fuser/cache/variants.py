@@ -22,7 +22,7 @@ from fuser.ir.mask import Mask
 from fuser.ir.probe import Condition, Probe
 from fuser.ir.program import Sizes
 from fuser.ir.subnormals import keeping_subnormals
-from fuser.lower.kernel_ir import Kernel
+from fuser.lower.kernel_ir import LoweredKernel
 from fuser.runtime.dispatch import Launches
 from fuser.runtime.expressions import predicate
 from fuser.runtime.launch import in_sequence
@@ -45,7 +45,7 @@ class Variant:
     target: Target
     scheduler: str
     fusion: Fusion
-    kernels: list[Kernel]
+    kernels: list[LoweredKernel]
     sources: list[Source]
     requirements: list[tuple[Expr, Expr, str]]
     binaries: list[Binary] = field(default_factory=list)

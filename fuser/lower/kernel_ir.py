@@ -81,9 +81,6 @@ class LoweredKernel:
         return self.extent(dimension) + 1 if has_producer else self.extent(dimension)
 
 
-Kernel = LoweredKernel  # as cache/variants.py imports it
-
-
 @dataclass(frozen=True)
 class HostValue:
     """A size, or the "multiplier" or "shift" that divides by it."""
