@@ -31,11 +31,12 @@ class Scheduler(Generic[Device]):
 
     `choose` may give None where a later scheduler of its form serves better. `objection` says why a kernel
     would be slow at the example sizes. It prevents a merge, but a kernel that exists must serve any sizes.
+    A scheduler without one goes by the others of its form.
     """
 
     form: Form
     choose: Callable[[Problem, Device], Heuristic | None]
-    objection: Callable[[Signature, Device], str | None] = lambda signature, device: None
+    objection: Callable[[Signature, Device], str | None] | None = None
 
 
 class Schedulers(Generic[Device]):
@@ -47,7 +48,12 @@ class Schedulers(Generic[Device]):
     def refusal(self, signature: Signature, device: Device) -> str | None:
         """None if any accepts the kernel."""
         fitting = [s for s in self.schedulers if s.form.matches(signature)]
-        reasons = [s.form.objection(signature) or s.objection(signature, device) for s in fitting]
+        judged = {s.form for s in fitting if s.objection}
+        reasons = [
+            s.form.objection(signature) or (s.objection(signature, device) if s.objection else None)
+            for s in fitting
+            if s.objection or s.form not in judged
+        ]
         if not reasons:
             return "they reduce over different axes"
         return None if None in reasons else reasons[-1]

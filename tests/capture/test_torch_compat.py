@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import fuser
-from fuser.capture.torch_compat import graph_trees, names  # noqa: F401
+from fuser.capture.registry import functional_overloads
+from fuser.capture.torch_compat import graph_trees, names, operators  # noqa: F401
 
 # Each variant of torch gets a fork of one process that has warmed torch up, and hasn't yet imported fuser.
 VARIANTS = """
@@ -131,3 +132,10 @@ def test_no_other_package_uses_a_private_name_of_torchs():
     files = [path for path in Path(fuser.__file__).parent.rglob("*.py") if "torch_compat" not in path.parts]
     assert len(files) > 100
     assert [(path.name, found[0]) for path in files if (found := pattern.search(path.read_text()))] == []
+
+
+def test_an_op_that_torch_drops_is_missing_once_something_registers_it(monkeypatch):
+    monkeypatch.setattr(operators, "missing", missing := [])
+    assert operators.aten.dropped_one_day.default and not missing
+    assert functional_overloads(operators.aten.dropped_one_day.default) == []
+    assert missing == ["aten.dropped_one_day"]

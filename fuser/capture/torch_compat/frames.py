@@ -248,19 +248,28 @@ def _modules(frame_locals: Mapping[str, Any]) -> Iterator[Any]:
 
 
 @contextmanager
+def forgetting_sizes() -> Iterator[None]:
+    """The sizes that Dynamo meets inside make none dynamic later."""
+    before = copy.deepcopy(_sizes_seen()) if shortcuts_are_on() else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            _sizes_seen().clear()
+            _sizes_seen().update(before)
+
+
+@contextmanager
 def forgetting_frames() -> Iterator[None]:
-    """What is compiled inside counts toward no recompile limit, and makes no size dynamic later."""
+    """What is compiled inside counts toward no recompile limit."""
     if not shortcuts_are_on():
         yield
         return
     frames: list[CodeType] = []
-    sizes_seen = copy.deepcopy(_sizes_seen())
     with _register_bytecode_hook(lambda code, new: frames.append(code)):
         try:
             with _settings({"recompile_limit": _config.accumulated_recompile_limit}):
                 yield
         finally:
-            _sizes_seen().clear()
-            _sizes_seen().update(sizes_seen)
             for code in frames:
                 _reset_code(code)

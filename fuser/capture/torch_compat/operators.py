@@ -17,10 +17,15 @@ _OpOverload: Any = type(torch.ops.aten.add.Tensor)
 class _Absent:
     """An op that this torch doesn't have. No graph holds it, and it has no overloads."""
 
+    def __init__(self, name: str) -> None:
+        self._name = name
+
     def __getattr__(self, overload: str) -> _Absent:
         return self
 
     def overloads(self) -> list[str]:
+        if self._name not in missing:  # noted only here, at registration, since tools probe for any attribute
+            missing.append(self._name)
         return []
 
 
@@ -31,17 +36,15 @@ class _Namespace:
         self._name = name
 
     def __getattr__(self, name: str) -> Any:
-        op = getattr(getattr(torch.ops, self._name), name, None)
-        if op is None:
-            missing.append(f"{self._name}.{name}")
-        setattr(self, name, op or _Absent())
+        setattr(self, name, getattr(getattr(torch.ops, self._name), name, _Absent(f"{self._name}.{name}")))
         return getattr(self, name)
 
 
 aten: Any = _Namespace("aten")
 prims: Any = _Namespace("prims")
 # Dynamo rewrites in-place addcmul and the like with it.
-fma = private("torch._inductor.inductor_prims:fma") or _Absent()
+_FMA = "torch._inductor.inductor_prims:fma"
+fma = private(_FMA) or _Absent(_FMA)
 
 
 def is_operator(target: Any) -> bool:

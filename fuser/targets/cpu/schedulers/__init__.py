@@ -55,7 +55,7 @@ def _short_rows(problem: Problem, cpu: Cpu) -> Heuristic | None:
 SCHEDULERS = Schedulers[Cpu](
     Scheduler(POINTWISE, transpose.choose),
     Scheduler(POINTWISE, pointwise.choose),
-    Scheduler(INNER_REDUCTION, _short_rows, _long_rows),
+    Scheduler(INNER_REDUCTION, _short_rows),
     Scheduler(INNER_REDUCTION, rows.choose, _long_rows),
     Scheduler(
         OUTER_REDUCTION,

@@ -62,7 +62,7 @@ def _kept_rows(problem: Problem, gpu: Gpu) -> Heuristic | None:
 SCHEDULERS = Schedulers[Gpu](
     Scheduler(POINTWISE, transpose.choose),
     Scheduler(POINTWISE, pointwise.choose),
-    Scheduler(INNER_REDUCTION, _kept_rows, _long_rows),
+    Scheduler(INNER_REDUCTION, _kept_rows),
     Scheduler(INNER_REDUCTION, rows.choose, _long_rows),
     Scheduler(OUTER_REDUCTION, columns.choose, _long_columns),
     Scheduler(REDUCTIONS_BOTH_WAYS, both_ways.choose, _rows_beyond_the_registers),
