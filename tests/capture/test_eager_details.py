@@ -199,3 +199,13 @@ def test_a_symbolic_extent_that_comes_out_as_zero_or_one(fn, widths, training):
                 got, want = ((y, torch.autograd.grad(y.square().sum(), args)) for y in (got, want))
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
         assert profile.launches
+
+
+@pytest.mark.parametrize("order", [(0, 1, 3, 2), (0, 3, 1, 2), (2, 0, 1, 3)])
+def test_batch_norm_of_a_permuted_tensor_has_eagers_strides(order):
+    def norms(x, mean, variance):
+        with_statistics = F.batch_norm(x, mean, variance), F.batch_norm(x, mean, variance, training=True)
+        return *with_statistics, F.batch_norm(x, None, None, training=True)
+
+    x = torch.randn(2, 3, 4, 5).permute(order)
+    check(norms, x, torch.randn(x.shape[1]), torch.rand(x.shape[1]) + 1)

@@ -74,6 +74,9 @@ def _contiguous_on_cpu(op: Any, result: Tensor, *args: Any) -> Order | None:
 _ORDERS: dict[Any, Any] = {
     aten.floor_divide.default: _by_trial,
     aten.native_group_norm.default: _format_kept_on_cpu,
+    aten._native_batch_norm_legit.no_stats: _format_kept_on_cpu,
+    aten._native_batch_norm_legit_functional.default: _format_kept_on_cpu,
+    aten._native_batch_norm_legit_no_training.default: _format_kept_on_cpu,
     aten.channel_shuffle.default: _format_kept_on_cpu,
     aten.reflection_pad3d.default: _format_kept_on_cpu,
     aten.replication_pad3d.default: _format_kept_on_cpu,
