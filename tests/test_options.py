@@ -108,6 +108,9 @@ def test_a_bad_variable_lists_the_valid_ones(monkeypatch, name, message):
 
 
 def test_the_docs_name_everything():
-    page = (Path(__file__).parent.parent / "docs" / "options.md").read_text()
+    options, debugging = (
+        set(re.findall(r"`([\w-]+)", (Path(__file__).parent.parent / "docs" / page).read_text()))
+        for page in ("options.md", "debugging.md")
+    )
     names = {field.name for field in fields(Options)} | {f"FUSER_{name}" for name in VARIABLES}
-    assert names | {*MODES, *STAGES} <= set(re.findall(r"`([\w-]+)", page))
+    assert names | {*MODES} <= options and {*STAGES} <= debugging

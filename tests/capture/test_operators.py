@@ -121,7 +121,7 @@ def test_ops_that_only_cuda_graphs_hold(name):
         (lambda x: x**-1, torch.int64),
         (lambda x: x.argmax(), torch.bool),
         (lambda x: x.masked_fill(x > 0, 1e10), torch.float16),
-        (lambda x: x.clamp(max=300), torch.int8),
+        (lambda x: x.clamp(min=300), torch.int8),
         (lambda x: x.exp(), torch.float8_e4m3fn),
     ],
 )

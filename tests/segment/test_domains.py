@@ -92,7 +92,9 @@ def test_a_new_scheduler_is_one_entry(monkeypatch):
     long_rows = torch.empty(2, 1 << 20, device="meta")
     assert len(fuser.explain(centered, long_rows, arch="sm_80").kernels) == 2
     monkeypatch.setattr(
-        SCHEDULERS, "schedulers", [Scheduler(INNER_REDUCTION, choose), *SCHEDULERS.schedulers]
+        SCHEDULERS,
+        "schedulers",
+        [Scheduler(INNER_REDUCTION, choose, lambda signature, gpu: None), *SCHEDULERS.schedulers],
     )
     assert len(fusions_of(centered, long_rows.shape, refusal=cuda_target().refusal)) == 1
     check(lambda x: x.sum(1), torch.randn(3, 50), target="sim")

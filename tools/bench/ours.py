@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 import fuser
-from fuser.cache.variants import SizedVariant
-from fuser.runtime.launch import zeroed_positions
+from fuser.cache.variants import Choice
 from tools.bench.launches import GPU, Figures, describe
 from tools.workloads import Workload, as_tuple, gradients, trainable
 
@@ -56,16 +55,15 @@ def check(workload: Workload, size: str, results: Sequence[Tensor]) -> None:
 @contextmanager
 def memsets_by_kernel() -> Iterator[dict[str, int]]:
     """How many buffers are cleared before each launch. On a GPU each is one more operation on the stream."""
-    specs, counts = SizedVariant.specs, {}
+    make, counts = Choice.of, {}
 
-    def counting(sized: SizedVariant) -> list:
-        found = specs(sized)
-        counts.update(
-            (g.source.name, len(zeroed_positions(s))) for g, s in zip(sized.variant.generated, found)
-        )
-        return found
+    def counting(*args: Any) -> Choice:
+        choice = make(*args)
+        for source, spec in zip(choice.variant.sources, choice.specs):
+            counts[source.name] = len(spec.zeroed_positions)
+        return choice
 
-    with mock.patch.object(SizedVariant, "specs", counting):
+    with mock.patch.object(Choice, "of", counting):
         yield counts
 
 

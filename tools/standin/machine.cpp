@@ -5,7 +5,8 @@
 #include <cstring>
 #include <set>
 
-Settings standin_settings = {{{90, 132, 227 << 10, 2048}, {90, 132, 227 << 10, 2048}}, 13000, 0};
+// The driver claims CUDA 13.9, so that it takes the PTX of whichever NVRTC 13 is installed.
+Settings standin_settings = {{{90, 132, 227 << 10, 2048}, {90, 132, 227 << 10, 2048}}, 13090, 0};
 CUctx_st primary_contexts[DEVICES] = {{0}, {1}};
 thread_local std::vector<CUcontext> context_stack;
 thread_local CUstreamCaptureMode thread_capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
