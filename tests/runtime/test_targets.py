@@ -331,5 +331,5 @@ def test_other_gpus_and_drivers(capability, driver_version, message):
             assert modules[-1].is_cubin == (capability in nvrtc.capabilities())
             assert modules[-1].capability == min(capability, nvrtc.capabilities()[-1])
     finally:
-        settings.gpus[1].capability, settings.driver_version = 90, 13000
+        settings.gpus[1].capability, settings.driver_version = 90, 13090
         driver.device.cache_clear()
