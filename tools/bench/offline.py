@@ -27,6 +27,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner, GridExpr
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from fuser import sim
 from fuser.capture.eager_ops import does_no_work
@@ -59,7 +60,7 @@ class TritonLaunch:
         """Triton learns a kernel's registers and spills only by loading it on a GPU."""
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.ptx").write_text(self.kernel.asm["ptx"])
-            command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={GPU.arch}a", "kernel.ptx"]
+            command = [get_ptxas(GPU.capability).path, "-v", f"--gpu-name={GPU.arch}a", "kernel.ptx"]
             return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
 
 
